@@ -1,0 +1,117 @@
+"""The CPU back end: picks a native module, packs weights for it, and runs recordings."""
+
+import os
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from greenroom.kernels.backend import BackendUnavailableError, Capacity, Forward, Span
+from greenroom.kernels.cpu.memory import Arena
+from greenroom.kernels.cpu.recorder import PackedMatrix, Recorder
+from greenroom.kernels.noise import noise_key
+from greenroom.kernels.weights import CODE_FORMATS, GROUP, Array, Dense, Quantized, Weight
+from greenroom.spec.errors import SetupError
+from greenroom.spec.options import FLOAT_BYTES
+from greenroom.spec.sampling import SamplingParams, TokenScores
+
+# Raise this with any change that can alter a bit of a result: cached KV is keyed by it.
+KERNEL_VERSION = 1
+ISA_VARIABLE = "GREENROOM_CPU_ISA"
+
+
+def _module(isa: str) -> ModuleType:
+    try:
+        return import_module(f"greenroom.kernels.cpu._{isa}")
+    except ImportError:
+        raise BackendUnavailableError(
+            "Greenroom's native kernels are not installed.",
+            "To get them, install a C++20 compiler and Python's headers, then reinstall Greenroom.",
+        ) from None
+
+
+def instruction_sets() -> list[str]:
+    """Those that this machine can run, best first."""
+    names: list[str] = _module("portable").supported_instruction_sets()
+    return names
+
+
+class CpuExecutor:
+    def __init__(self, forward: Forward, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._logits = recorder.computed(forward(recorder))
+        recorder.program.set_logits(self._logits.native)
+        self.replay = recorder.program.run
+
+    def run(self, spans: list[Span]) -> tuple[list[int], dict[int, TokenScores]]:
+        tokens, scores = self.replay(spans)
+        return tokens, {row: TokenScores(*fields) for row, fields in scores.items()}
+
+    def logits(self, rows: int) -> Array:
+        return self._logits.memory[:rows, : self._logits.width]
+
+
+class CpuBackend:
+    def __init__(self, threads: int, isa: str | None = None) -> None:
+        supported = instruction_sets()
+        isa = isa or os.environ.get(ISA_VARIABLE) or supported[0]
+        if isa not in supported:
+            raise SetupError(
+                f"This machine cannot run the instruction set {isa!r}.",
+                f"Unset {ISA_VARIABLE}, or set it to one of: {', '.join(supported)}.",
+            )
+        self.description = f"cpu ({isa}), {threads} threads"
+        # Every instruction set with a fused multiply-add computes the same bits.
+        self.numerics = f"cpu/{KERNEL_VERSION}/{'portable' if isa == 'portable' else 'fma'}"
+        self._native = _module(isa)
+        self._pool = self._native.ThreadPool(threads)
+        self._arena = Arena()
+
+    def quantize(self, weight: Dense, format: str) -> Quantized:
+        codes = np.empty(weight.shape, np.uint8)
+        scales = np.empty((*weight.shape[:-1], weight.shape[-1] // GROUP), np.float16)
+        quantize = getattr(self._native, f"quantize_{weight.format}")
+        quantize(self._pool, np.ascontiguousarray(weight.values), CODE_FORMATS[format].bits, codes, scales)
+        return Quantized(format, codes, scales)
+
+    def matrix(self, weight: Weight, bias: Array | None = None) -> PackedMatrix:
+        outputs, inputs = weight.shape
+        data = self._arena.take(self._native.packed_bytes(weight.format, outputs, inputs))
+        bias = None if bias is None else np.pad(bias, (0, -outputs % GROUP))
+        native = self._native.Matrix(weight.format, data, outputs, inputs, 1.0, bias)
+        parts = (
+            (weight.values, None, None) if isinstance(weight, Dense) else (weight.codes, weight.scales, None)
+        )
+        self._native.pack(self._pool, native, *(p if p is None else np.ascontiguousarray(p) for p in parts))
+        return PackedMatrix(native, weight.format, outputs, inputs, (data, bias))
+
+    def vector(self, values: Array) -> Array:
+        return values
+
+    def sampler(self, params: SamplingParams, prompt_length: int) -> Any:
+        return self._native.Sampler(
+            noise_key=noise_key(params.seed, params.choice),
+            prompt_length=prompt_length,
+            temperature=params.temperature,
+            top_k=params.top_k,
+            top_p=params.top_p,
+            min_p=params.min_p,
+            repetition_penalty=params.repetition_penalty,
+            presence_penalty=params.presence_penalty,
+            frequency_penalty=params.frequency_penalty,
+            logit_bias=params.logit_bias,
+            min_tokens=params.min_tokens,
+            stop_token_ids=params.stop_token_ids,
+            logprobs=-1 if params.logprobs is None else params.logprobs,
+            prompt_logprobs=-1 if params.prompt_logprobs is None else params.prompt_logprobs,
+        )
+
+    def compile(self, forward: Forward, capacity: Capacity) -> CpuExecutor:
+        return CpuExecutor(forward, Recorder(self._native, self._pool, capacity))
+
+    def bytes_per_weight(self, format: str) -> float:
+        return FLOAT_BYTES.get(format) or CODE_FORMATS[format].bytes_per_weight
+
+    def progress(self) -> int:
+        return int(self._pool.progress())

@@ -1,0 +1,237 @@
+// Paged attention, with RoPE and the cache write. Prefill and decode are the same code.
+#include <stdexcept>
+
+#include "ops.h"
+#include "segment.h"
+#include "tiles.h"
+
+namespace greenroom::ISA {
+namespace {
+
+// Enough queries to reuse a segment from the cache, and few enough to share a chunk among threads.
+constexpr int kQueriesPerUnit = 48;
+// With fewer units than this for each thread, their segments become separate tasks.
+constexpr int kUnitsPerThread = 8;
+
+// The queries of some consecutive rows that share one KV head: query i is head i % heads_per_kv
+// of row i / heads_per_kv. Reading a key once serves them all.
+struct Unit {
+  int first_row, rows, kv_head;
+  int first_segment, end_segment;
+  size_t first_partial = 0;  // where its segments' results wait, when they are separate tasks
+};
+
+template <class T>
+class AttentionOp : public Op {
+ public:
+  AttentionOp(Tensor q, Tensor k, Tensor v, Tensor rotation, AttentionShape shape, KvCache cache,
+              Tensor out)
+      : q_(q),
+        k_(k),
+        v_(v),
+        rotation_(rotation),
+        out_(out),
+        shape_(shape),
+        cache_(cache),
+        dim_(shape.head_dim),
+        padded_dim_(round_up(dim_, kLanes)),
+        heads_per_kv_(shape.heads / shape.kv_heads),
+        partial_size_(Partial::size(padded_dim_)) {}
+
+  void run(Step& step) const override {
+    check_block_tables(step);
+    // Every row is written before any is read: a span may attend to blocks that another span
+    // of this same step fills.
+    step.pool.for_each(step.rows.size(), kRowsPerTask, [&](int r) { write_row(step.rows[r], r); });
+    std::vector<Unit> units = plan(step);
+    const bool long_context = std::any_of(units.begin(), units.end(), [](const Unit& unit) {
+      return unit.end_segment - unit.first_segment > 1;
+    });
+    if (long_context && int(units.size()) < kUnitsPerThread * step.pool.size()) {
+      run_by_segment(step, units);
+    } else {
+      step.pool.for_each(units.size(), [&](int u) { run_whole(step, units[u]); });
+    }
+  }
+
+ private:
+  void check_block_tables(const Step& step) const {
+    for (const Span& span : step.spans) {
+      const size_t needed = ceil_div(span.start + span.count, cache_.block_size);
+      const auto table = span.block_tables.at(cache_.group);
+      uint32_t highest = 0;
+      for (const int32_t block : table) highest = std::max(highest, uint32_t(block));
+      if (table.size() < needed || highest >= uint32_t(cache_.num_blocks)) {
+        throw std::out_of_range("a block table is too short, or points outside the cache");
+      }
+    }
+  }
+
+  T* keys_of(const Span& span, int page, int kv_head) const {
+    const int pages_per_block = cache_.block_size / kPage;
+    const size_t block = span.block_tables[cache_.group][page / pages_per_block];
+    const size_t tile =
+        (block * pages_per_block + page % pages_per_block) * shape_.kv_heads + kv_head;
+    return static_cast<T*>(cache_.data) + tile * 2 * kPage * padded_dim_;
+  }
+  size_t values_offset() const { return kPage * padded_dim_; }
+
+  // Channel i turns with channel i + dim / 2.
+  void rotate(const float* __restrict head, int row, float scale, float* __restrict to) const {
+    const int half = dim_ / 2;
+    const float *cos = rotation_.row(row), *sin = cos + half;
+    for (int i = 0; i < half; ++i) {
+      to[i] = (head[i] * cos[i] - head[half + i] * sin[i]) * scale;
+      to[half + i] = (head[half + i] * cos[i] + head[i] * sin[i]) * scale;
+    }
+  }
+
+  void write_row(const Row& row, int r) const {
+    thread_local Scratch scratch;
+    float* key = scratch.get<float>(dim_);
+    const int lane = row.position % kPage;
+    for (int head = 0; head < shape_.kv_heads; ++head) {
+      T* keys = keys_of(*row.span, row.position / kPage, head);
+      T* value = keys + values_offset() + lane * padded_dim_;
+      rotate(k_.row(r) + head * dim_, r, 1, key);
+      for (int d = 0; d < dim_; ++d) keys[d * kPage + lane] = narrow<T>(key[d]);
+      for (int d = 0; d < dim_; ++d) value[d] = narrow<T>(v_.row(r)[head * dim_ + d]);
+    }
+    std::fill(out_.row(r) + out_.width, out_.row(r + 1), 0.0f);
+  }
+
+  int first_visible(int position) const {
+    return shape_.window ? std::max(0, position + 1 - shape_.window) : 0;
+  }
+
+  std::vector<Unit> plan(const Step& step) const {
+    const int rows_per_unit = std::max(1, kQueriesPerUnit / heads_per_kv_);
+    std::vector<Unit> units;
+    for (const Span& span : step.spans) {
+      for (int head = 0; head < shape_.kv_heads; ++head) {
+        for (int done = 0; done < span.count; done += rows_per_unit) {
+          const int rows = std::min(rows_per_unit, span.count - done), position = span.start + done;
+          units.push_back({span.first_row + done, rows, head, first_visible(position) / kSegment,
+                           ceil_div(position + rows, kSegment)});
+        }
+      }
+    }
+    return units;
+  }
+
+  int num_queries(const Unit& unit) const { return unit.rows * heads_per_kv_; }
+  size_t partials_per_segment(const Unit& unit) const { return num_queries(unit) * partial_size_; }
+  size_t offset_in_row(const Unit& unit, int query) const {
+    return (unit.kv_head * heads_per_kv_ + query % heads_per_kv_) * dim_;
+  }
+
+  const float* gather_queries(const Unit& unit) const {
+    thread_local Scratch scratch;
+    float* queries = scratch.get<float>(num_queries(unit) * dim_);
+    for (int i = 0; i < num_queries(unit); ++i) {
+      const int row = unit.first_row + i / heads_per_kv_;
+      rotate(q_.row(row) + offset_in_row(unit, i), row, shape_.scale, queries + i * dim_);
+    }
+    return queries;
+  }
+
+  void attend(const Step& step, const Unit& unit, const float* queries, int index,
+              Partial* partials) const {
+    const auto& [span, position] = step.rows[unit.first_row];
+    const int first_page = index * kSegmentPages, last_page = (position + unit.rows - 1) / kPage;
+    Segment<T> segment;
+    segment.dim = dim_;
+    segment.padded_dim = padded_dim_;
+    const int pages = segment.num_pages = std::min(kSegmentPages, last_page + 1 - first_page);
+    for (int p = 0; p < pages + kPagesAhead; ++p) {
+      const T* keys = keys_of(*span, std::min(first_page + p, last_page), unit.kv_head);
+      if (p < pages) segment.pages[p] = keys;
+      segment.pages[pages + p] = p < pages ? keys + values_offset() : keys;
+    }
+    std::fill(segment.pages + 2 * pages + kPagesAhead, std::end(segment.pages), segment.pages[0]);
+
+    for_each_tile<kQueryTileRows>(num_queries(unit), [&](auto height, int first) {
+      Visible visible[height.value];
+      for (int i = 0; i < height; ++i) {
+        const int own = position + (first + i) / heads_per_kv_;
+        visible[i] = {std::clamp(first_visible(own) - index * kSegment, 0, kSegment),
+                      std::clamp(own + 1 - index * kSegment, 0, kSegment)};
+      }
+      segment.template attend<height.value>(queries + first * dim_, visible,
+                                            partials + first * partial_size_);
+    });
+  }
+
+  // Folds the results that `of_segment` gives, in order, and writes the unit's output.
+  template <class F>
+  void merge(const Unit& unit, F of_segment) const {
+    thread_local Scratch scratch;
+    const size_t size = partials_per_segment(unit);
+    Partial* totals = scratch.get<Partial>(size);
+    for (size_t i = 0; i < size; i += partial_size_) totals[i].clear(padded_dim_);
+    for (int index = unit.first_segment; index < unit.end_segment; ++index) {
+      Partial* partials = of_segment(index);
+      for (size_t i = 0; i < size; i += partial_size_) totals[i].merge(partials[i], padded_dim_);
+    }
+    for (int i = 0; i < num_queries(unit); ++i) {
+      Partial& total = totals[i * partial_size_];
+      float* out = out_.row(unit.first_row + i / heads_per_kv_) + offset_in_row(unit, i);
+      const float inverse = 1 / total.weight;
+      for (int d = 0; d < dim_; ++d) out[d] = total.sums()[d] * inverse;
+    }
+  }
+
+  void run_whole(const Step& step, const Unit& unit) const {
+    thread_local Scratch scratch;
+    Partial* partials = scratch.get<Partial>(partials_per_segment(unit));
+    const float* queries = gather_queries(unit);
+    merge(unit, [&](int index) {
+      attend(step, unit, queries, index, partials);
+      return partials;
+    });
+  }
+
+  void run_by_segment(Step& step, std::vector<Unit>& units) const {
+    std::vector<std::pair<const Unit*, int>> tasks;
+    size_t size = 0;
+    for (Unit& unit : units) {
+      unit.first_partial = size;
+      size += (unit.end_segment - unit.first_segment) * partials_per_segment(unit);
+      for (int i = unit.first_segment; i < unit.end_segment; ++i) tasks.emplace_back(&unit, i);
+    }
+    Partial* partials = step.scratch[0].get<Partial>(size);
+    const auto place = [&](const Unit& unit, int index) {
+      return partials + unit.first_partial +
+             (index - unit.first_segment) * partials_per_segment(unit);
+    };
+    step.pool.for_each(tasks.size(), [&](int t) {
+      const auto [unit, index] = tasks[t];
+      attend(step, *unit, gather_queries(*unit), index, place(*unit, index));
+    });
+    step.pool.for_each(units.size(), [&](int u) {
+      merge(units[u], [&](int index) { return place(units[u], index); });
+    });
+  }
+
+  Tensor q_, k_, v_, rotation_, out_;
+  AttentionShape shape_;
+  KvCache cache_;
+  int dim_, padded_dim_, heads_per_kv_, partial_size_;
+};
+
+}  // namespace
+
+std::unique_ptr<Op> attention_op(Tensor q, Tensor k, Tensor v, Tensor rotation,
+                                 AttentionShape shape, KvCache cache, Tensor out) {
+  if (cache.block_size % kPage) throw std::invalid_argument("blocks must hold whole pages");
+  switch (cache.type) {
+    case KvCache::kFloat16:
+      return std::make_unique<AttentionOp<Half>>(q, k, v, rotation, shape, cache, out);
+    case KvCache::kBFloat16:
+      return std::make_unique<AttentionOp<BFloat>>(q, k, v, rotation, shape, cache, out);
+    default:
+      return std::make_unique<AttentionOp<float>>(q, k, v, rotation, shape, cache, out);
+  }
+}
+
+}  // namespace greenroom::ISA

@@ -1,0 +1,219 @@
+// The Python module. It takes plain buffers, which Python owns and keeps alive.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include <deque>
+
+#include "ops.h"
+#include "program.h"
+#include "quantize.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace greenroom::ISA {
+namespace {
+
+using Array = nb::ndarray<nb::ro, nb::c_contig, nb::device::cpu>;
+using OptionalArray = std::optional<Array>;
+
+template <class T>
+T* bytes_of(const Array& array, size_t needed) {
+  if (array.nbytes() < needed) throw std::invalid_argument("a buffer is too small for its shape");
+  return static_cast<T*>(const_cast<void*>(array.data()));
+}
+
+size_t packed_bytes(std::string_view format, int outputs, int inputs) {
+  const Matrix matrix{&find_format(format), nullptr, outputs, inputs};
+  return matrix.panels() * matrix.panel_bytes();
+}
+
+void pack(ThreadPool& pool, const Matrix& matrix, Array values, OptionalArray scales,
+          OptionalArray minimums) {
+  const Format& format = *matrix.format;
+  const auto per_scale = [&](const OptionalArray& array) {
+    const size_t count =
+        size_t(matrix.outputs) * matrix.groups() * kGroup / format.inputs_per_scale;
+    return bytes_of<uint16_t>(array.value(), count * sizeof(Half));
+  };
+  const Unpacked from{
+      bytes_of<void>(values, size_t(matrix.outputs) * matrix.inputs * format.value_bytes),
+      format.inputs_per_scale ? per_scale(scales) : nullptr,
+      format.has_minimums ? per_scale(minimums) : nullptr};
+  const nb::gil_scoped_release released;
+  const ThreadPool::Awake awake(pool);
+  pool.for_each(matrix.panels(), [&](int panel) { format.pack(matrix, from, panel); });
+}
+
+template <class T>
+void quantize(ThreadPool& pool, Array values, int bits, Array codes, Array scales) {
+  const size_t groups = values.size() / kGroup;
+  const T* from = bytes_of<T>(values, groups * kGroup * sizeof(T));
+  auto* to_codes = bytes_of<uint8_t>(codes, groups * kGroup);
+  auto* to_scales = bytes_of<Half>(scales, groups * sizeof(Half));
+  const nb::gil_scoped_release released;
+  const ThreadPool::Awake awake(pool);
+  pool.for_each(groups, 1024, [&](size_t g) {
+    to_scales[g] = quantize_group(from + g * kGroup, bits, to_codes + g * kGroup);
+  });
+}
+
+// Borrows an array('i') for the length of a step. Python cannot resize it meanwhile.
+class BorrowedInts {
+ public:
+  explicit BorrowedInts(nb::handle object) {
+    if (PyObject_GetBuffer(object.ptr(), &view_, PyBUF_SIMPLE) != 0) throw nb::python_error();
+  }
+  BorrowedInts(const BorrowedInts&) = delete;
+  ~BorrowedInts() { PyBuffer_Release(&view_); }
+  std::span<const int32_t> get() const {
+    return {static_cast<const int32_t*>(view_.buf), view_.len / sizeof(int32_t)};
+  }
+
+ private:
+  Py_buffer view_;
+};
+
+// Takes kernels.backend.Span tuples. Returns each output row's token, and scores by row.
+nb::tuple run(Program& program, nb::list from) {
+  static const nb::handle tokens_name = PyUnicode_InternFromString("tokens"),
+                          tables_name = PyUnicode_InternFromString("block_tables"),
+                          sampler_name = PyUnicode_InternFromString("sampler");
+  std::deque<BorrowedInts> borrowed;
+  std::vector<Span> spans;
+  for (const nb::handle item : from) {
+    const auto fields = nb::cast<nb::tuple>(item);
+    const nb::object sequence = fields[0];
+    Span span{borrowed.emplace_back(sequence.attr(tokens_name)).get(),
+              {},
+              nb::cast<int>(fields[1]),
+              nb::cast<int>(fields[2]),
+              nb::cast<int>(fields[3]),
+              &nb::cast<const Sampler&>(sequence.attr(sampler_name))};
+    for (const nb::handle table : nb::cast<nb::list>(sequence.attr(tables_name))) {
+      span.block_tables.push_back(borrowed.emplace_back(table).get());
+    }
+    spans.push_back(std::move(span));
+  }
+  std::vector<Sampled> results;
+  {
+    const nb::gil_scoped_release released;
+    results = program.run(std::move(spans));
+  }
+  nb::list tokens;
+  nb::dict scores;
+  for (size_t row = 0; row < results.size(); ++row) {
+    tokens.append(results[row].token);
+    if (const auto& s = results[row].scores) {
+      scores[nb::int_(row)] = nb::make_tuple(s->logprob, s->rank, s->top_ids, s->top_logprobs);
+    }
+  }
+  return nb::make_tuple(tokens, scores);
+}
+
+// Best first. Only the portable module is safe to ask, since it loads everywhere.
+std::vector<std::string> supported_instruction_sets() {
+  std::vector<std::string> names;
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq")) {
+      names.push_back("avx512");
+    }
+    names.push_back("avx2");
+  }
+#endif
+  names.push_back("portable");
+  return names;
+}
+
+// A method that records the op which `make` builds from the same arguments.
+template <class... Arguments>
+auto recorder(std::unique_ptr<Op> (*make)(Arguments...)) {
+  return [make](Program& program, Arguments... arguments) { program.append(make(arguments...)); };
+}
+
+void bind_weights(nb::module_& m) {
+  nb::class_<Matrix>(m, "Matrix")
+      .def(
+          "__init__",
+          [](Matrix* self, std::string_view format, Array data, int outputs, int inputs,
+             float multiplier, OptionalArray bias) {
+            new (self) Matrix{
+                &find_format(format),
+                bytes_of<std::byte>(data, packed_bytes(format, outputs, inputs)),
+                outputs,
+                inputs,
+                multiplier,
+                bias ? bytes_of<float>(*bias, round_up(outputs, kPanel) * sizeof(float)) : nullptr};
+          },
+          "format"_a, "data"_a, "outputs"_a, "inputs"_a, "multiplier"_a, "bias"_a.none());
+  nb::class_<Norm>(m, "Norm").def("__init__", [](Norm* self, Array weight, float epsilon) {
+    new (self)
+        Norm{bytes_of<float>(weight, weight.size() * sizeof(float)), int(weight.size()), epsilon};
+  });
+  nb::class_<Expert>(m, "Expert").def(nb::init<Matrix, Matrix, Matrix>());
+  m.def("packed_bytes", packed_bytes);
+  m.def("pack", pack, "pool"_a, "matrix"_a, "values"_a, "scales"_a.none(), "minimums"_a.none());
+  m.def("quantize_float32", quantize<float>);
+  m.def("quantize_float16", quantize<Half>);
+  m.def("quantize_bfloat16", quantize<BFloat>);
+}
+
+void bind_program(nb::module_& m) {
+  nb::class_<Tensor>(m, "Tensor")
+      .def("__init__", [](Tensor* self, Array data, size_t rows, int width, bool output_rows_only) {
+        const size_t bytes = rows * round_up(width, kGroup) * sizeof(float);
+        new (self) Tensor{bytes_of<float>(data, bytes), width, output_rows_only};
+      });
+  nb::enum_<KvCache::Type>(m, "KvType")
+      .value("float32", KvCache::kFloat32)
+      .value("float16", KvCache::kFloat16)
+      .value("bfloat16", KvCache::kBFloat16);
+  nb::class_<KvCache>(m, "KvCache")
+      .def("__init__", [](KvCache* self, Array data, KvCache::Type type, int group, int blocks,
+                          int block_size) {
+        new (self) KvCache{bytes_of<void>(data, 0), type, group, blocks, block_size};
+      });
+  nb::class_<AttentionShape>(m, "AttentionShape").def(nb::init<int, int, int, int, float>());
+  nb::class_<Projection>(m, "Projection").def(nb::init<Matrix, Tensor, bool>());
+  nb::class_<Sampler>(m, "Sampler")
+      .def(nb::init<uint64_t, int, float, int, float, float, float, float, float,
+                    std::vector<std::pair<int, float>>, int, std::vector<int>, int, int>(),
+           "noise_key"_a, "prompt_length"_a, "temperature"_a, "top_k"_a, "top_p"_a, "min_p"_a,
+           "repetition_penalty"_a, "presence_penalty"_a, "frequency_penalty"_a, "logit_bias"_a,
+           "min_tokens"_a, "stop_token_ids"_a, "logprobs"_a, "prompt_logprobs"_a);
+  nb::class_<Program>(m, "Program")
+      .def(nb::init<ThreadPool&, int, int>(), nb::keep_alive<1, 2>())
+      .def("embed", recorder(embed_op))
+      .def("rotation", recorder(rotation_op))
+      .def("norm", recorder(norm_op))
+      .def("output_rows", recorder(output_rows_op))
+      .def("linear", recorder(linear_op), "x"_a, "norm"_a.none(), "projections"_a,
+           "residual"_a.none(), "scale"_a)
+      .def("attention", recorder(attention_op))
+      .def("experts", recorder(experts_op))
+      .def("set_logits", &Program::set_logits)
+      .def("run", run);
+}
+
+}  // namespace
+}  // namespace greenroom::ISA
+
+#define NAMED_MODULE(name, variable) NB_MODULE(name, variable)
+
+NAMED_MODULE(MODULE_NAME, m) {
+  using namespace greenroom::ISA;
+  nb::set_leak_warnings(false);
+  m.def("supported_instruction_sets", supported_instruction_sets);
+  nb::class_<ThreadPool>(m, "ThreadPool")
+      .def(nb::init<int>())
+      .def("progress", &ThreadPool::progress);
+  bind_weights(m);
+  bind_program(m);
+}

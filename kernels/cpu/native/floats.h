@@ -1,0 +1,109 @@
+// The floating-point storage types, and the functions of floats that kernels need.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <limits>
+
+#include "simd.h"
+
+namespace greenroom::ISA {
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+struct Half {
+  uint16_t bits;
+};
+struct BFloat {
+  uint16_t bits;
+};
+
+INLINE Floats load(const Half* from) {
+  return load_with<uint16_t>(from, [](auto r) -> FloatRegister {
+#if defined(GREENROOM_AVX512)
+    return _mm512_maskz_cvtph_ps(0xffff, __m256i(r));
+#elif defined(GREENROOM_AVX2)
+    return _mm256_cvtph_ps(__m128i(r));
+#elif defined(GREENROOM_NEON)
+    return vcvt_f32_f16(float16x4_t(r));
+#else
+    // Moving the fields into place leaves the exponent 112 too small, for subnormals too.
+    const WordRegister bits = __builtin_convertvector(r, WordRegister);
+    return FloatRegister((bits & 0x8000) << 16 | (bits & 0x7fff) << 13) * 0x1p112f;
+#endif
+  });
+}
+
+INLINE Floats load(const BFloat* from) {
+  return load_with<uint16_t>(from, [](auto r) {
+#if defined(GREENROOM_AVX512)
+    return FloatRegister(WordRegister(_mm512_maskz_cvtepu16_epi32(0xffff, __m256i(r))) << 16);
+#elif defined(GREENROOM_AVX2)
+    return FloatRegister(WordRegister(_mm256_cvtepu16_epi32(__m128i(r))) << 16);
+#else
+    return FloatRegister(__builtin_convertvector(r, WordRegister) << 16);
+#endif
+  });
+}
+
+// Rounds to nearest even. Halves saturate, so that a stored value is always finite.
+template <class T>
+INLINE T narrow(float value) {
+  if constexpr (std::is_same_v<T, float>) {
+    return value;
+  } else if constexpr (std::is_same_v<T, BFloat>) {
+    const uint32_t bits = std::bit_cast<uint32_t>(value);
+    return {uint16_t((bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
+  } else {
+    value = std::clamp(value, -65504.0f, 65504.0f);
+#if defined(GREENROOM_X86)
+    return {_cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT)};
+#else
+    const uint32_t sign = std::bit_cast<uint32_t>(value) >> 16 & 0x8000;
+    const float size = std::fabs(value);
+    if (size < 0x1p-14f) return {uint16_t(sign | uint32_t(std::nearbyint(size * 0x1p24f)))};
+    const uint32_t bits = std::bit_cast<uint32_t>(size) - (112u << 23);
+    return {uint16_t(sign | (bits + 0xfff + (bits >> 13 & 1)) >> 13)};
+#endif
+  }
+}
+
+// Adding this pushes the fraction out of the mantissa, which rounds to nearest even.
+constexpr float kRounder = 0x1.8p23f;
+
+INLINE Ints round_to_ints(Floats v) {
+  return lanewise(
+      [](auto x) { return IntRegister(x + kRounder) - std::bit_cast<int32_t>(kRounder); }, v);
+}
+
+// e^x for x <= 0, to a relative error of 3e-7. It is exactly 1 at 0, and exactly 0 below -80,
+// which keeps masked keys weightless and subnormals out of later products.
+INLINE Floats exp_nonpositive(Floats v) {
+  return lanewise(
+      [](FloatRegister x) {
+        const auto all = [](float c) { return c - FloatRegister{}; };
+        // x = n ln 2 + r, with ln 2 in two pieces so that r keeps its low bits.
+        const FloatRegister shifted = fma(x, all(1.44269504f), all(kRounder));
+        const FloatRegister n = shifted - kRounder;
+        const FloatRegister r = fma(n, all(2.12194440e-4f), fma(n, all(-0.693359375f), x));
+        FloatRegister series = all(1.0f / 720);
+        UNROLL for (float c : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
+          series = fma(series, r, all(c));
+        }
+        const auto scaled = FloatRegister(WordRegister(series) + (WordRegister(shifted) << 23));
+        return x >= -80.0f ? scaled : FloatRegister{};
+      },
+      v);
+}
+
+INLINE float exp_nonpositive(float x) { return exp_nonpositive(splat(x)).part[0][0]; }
+
+// x * sigmoid(x)
+INLINE Floats silu(Floats v) {
+  const Floats decay = exp_nonpositive(splat(0.0f) - abs(v));
+  const Floats numerator = lanewise([](auto x, auto e) { return x < 0.0f ? x * e : x; }, v, decay);
+  return numerator / (splat(1.0f) + decay);
+}
+
+}  // namespace greenroom::ISA

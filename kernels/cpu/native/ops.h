@@ -1,0 +1,67 @@
+// The recordable ops. kernels/ops.py says what each one computes.
+#pragma once
+
+#include <optional>
+
+#include "step.h"
+
+namespace greenroom::ISA {
+
+// RMSNorm over each run of `width` values. The weight is padded like a row.
+struct Norm {
+  const float* weight;
+  int width;
+  float epsilon;
+
+  void apply(const float* from, int count, float* to) const;
+};
+
+struct KvCache {
+  enum Type { kFloat32, kFloat16, kBFloat16 };
+  void* data;  // [page][kv head]: keys [dimension][16 tokens], then values [16 tokens][dimension]
+  Type type;
+  int group;
+  int num_blocks, block_size;
+};
+
+struct AttentionShape {
+  int heads, kv_heads, head_dim;
+  int window;  // 0 for none
+  float scale;
+};
+
+struct Expert {
+  Matrix gate, up, down;
+};
+
+// Each projection writes `out`. A gated one multiplies into what the one before it wrote there.
+struct Projection {
+  Matrix matrix;
+  Tensor out;
+  bool gated;
+};
+
+std::unique_ptr<Op> embed_op(Matrix table, float scale, Tensor out);
+std::unique_ptr<Op> rotation_op(std::vector<float> frequencies, float scale, Tensor out);
+std::unique_ptr<Op> norm_op(Tensor x, Norm norm, Tensor out);
+std::unique_ptr<Op> output_rows_op(Tensor x, Tensor out);
+std::unique_ptr<Op> linear_op(Tensor x, std::optional<Norm> norm,
+                              std::vector<Projection> projections, std::optional<Tensor> residual,
+                              float scale);
+std::unique_ptr<Op> attention_op(Tensor q, Tensor k, Tensor v, Tensor rotation,
+                                 AttentionShape shape, KvCache cache, Tensor out);
+std::unique_ptr<Op> experts_op(Tensor x, Tensor router_logits, std::vector<Expert> experts,
+                               int top_k, Tensor residual, float scale, Tensor out);
+
+// An op from a function of the step, for those that need no state beyond their arguments.
+template <class F>
+std::unique_ptr<Op> make_op(F function) {
+  struct FunctionOp : Op {
+    F function;
+    explicit FunctionOp(F f) : function(std::move(f)) {}
+    void run(Step& step) const override { function(step); }
+  };
+  return std::make_unique<FunctionOp>(std::move(function));
+}
+
+}  // namespace greenroom::ISA

@@ -1,0 +1,53 @@
+#include "program.h"
+
+#include <algorithm>
+#include <stdexcept>
+
+namespace greenroom::ISA {
+
+// Ops index memory with these numbers, so a caller's slip must stop here.
+void Program::check(const Span& span) const {
+  const Sampler& sampler = *span.sampler;
+  const int known = span.tokens.size();
+  if (span.start < 0 || span.count < 1 || span.count > known - span.start || span.outputs < 0 ||
+      span.outputs > span.count || sampler.prompt_length > known) {
+    throw std::out_of_range("a span reaches outside its sequence");
+  }
+  uint32_t highest = 0;
+  for (const int32_t id : span.tokens) highest = std::max(highest, uint32_t(id));
+  for (const int id : sampler.stop_token_ids) highest = std::max(highest, uint32_t(id));
+  for (const auto& [id, bias] : sampler.logit_bias) highest = std::max(highest, uint32_t(id));
+  if (highest >= uint32_t(logits_.width))
+    throw std::out_of_range("a token id is outside the vocabulary");
+}
+
+void Program::lay_out(std::vector<Span> spans) {
+  step_.spans = std::move(spans);
+  step_.rows.clear();
+  step_.output_rows.clear();
+  for (Span& span : step_.spans) {
+    check(span);
+    span.first_row = step_.rows.size();
+    for (int i = 0; i < span.count; ++i) {
+      if (i >= span.count - span.outputs) step_.output_rows.push_back(step_.rows.size());
+      step_.rows.push_back({&span, span.start + i});
+    }
+  }
+  if (step_.rows.size() > max_rows_ || step_.output_rows.size() > max_output_rows_) {
+    throw std::out_of_range("a step has more rows than the program was recorded for");
+  }
+}
+
+std::vector<Sampled> Program::run(std::vector<Span> spans) {
+  const ThreadPool::Awake awake(step_.pool);
+  lay_out(std::move(spans));
+  for (const auto& op : ops_) op->run(step_);
+  std::vector<Sampled> results(step_.output_rows.size());
+  step_.pool.for_each(results.size(), [&](int r) {
+    const auto& [span, position] = step_.rows[step_.output_rows[r]];
+    results[r] = span->sampler->next(logits_.row(r), logits_.width, span->tokens, position);
+  });
+  return results;
+}
+
+}  // namespace greenroom::ISA

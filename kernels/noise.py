@@ -1,0 +1,40 @@
+"""The counter-based noise that every back end samples with.
+
+A token's noise is a function of (seed, choice, position, token id) alone, so it is the same in any
+batch, after any replay, and for a draft model as for its target.
+"""
+
+import numpy as np
+
+from greenroom.kernels.weights import Array
+
+_MASK = 2**64 - 1
+_GOLDEN = 0x9E3779B97F4A7C15
+
+
+def _step(key: int, count: int) -> int:
+    """Output `count` of the SplitMix64 stream that starts at `key`."""
+    x = (key + _GOLDEN * (count + 1)) & _MASK
+    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 & _MASK
+    x = (x ^ x >> 27) * 0x94D049BB133111EB & _MASK
+    return x ^ x >> 31
+
+
+def _mix(x: Array) -> Array:
+    """MurmurHash3's finaliser."""
+    x = (x ^ x >> 16) * np.uint32(0x85EBCA6B)
+    x = (x ^ x >> 13) * np.uint32(0xC2B2AE35)
+    x ^= x >> 16
+    return x
+
+
+def noise_key(seed: int, choice: int) -> int:
+    return _step(_step(seed & _MASK, 0), choice)
+
+
+def gumbel_noise(key: int, position: int, vocab_size: int) -> Array:
+    key = _step(key, position)
+    ids = np.arange(vocab_size, dtype=np.uint32)
+    words = _mix(_mix(ids ^ np.uint32(key & 0xFFFFFFFF)) + np.uint32(key >> 32))
+    noise: Array = -np.log(-np.log1p(-(words + 0.5) / 2**32))
+    return noise

@@ -1,0 +1,74 @@
+"""The ops that models are written in.
+
+A model sees neither the batch nor the cache. Its tensors have one row for each token of the step,
+and the back end knows which token, position and blocks each row stands for. Tensors, matrices and
+vectors are the back end's own objects, which a model only passes on.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from greenroom.kernels.weights import Array
+
+Tensor = Any
+Matrix = Any  # a linear map, with its bias if it has one
+Vector = Any
+
+
+@dataclass(frozen=True)
+class AttentionLayer:
+    index: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    window: int | None = None  # a query sees this many tokens, itself included
+    cache_group: int = 0
+
+
+class GatedMlp(NamedTuple):
+    gate: Matrix
+    up: Matrix
+    down: Matrix
+
+
+class Ops(Protocol):
+    def embed(self, table: Matrix, scale: float = 1.0) -> Tensor:
+        """scale * table[token], for each row's token."""
+
+    def rotation(self, frequencies: Array, scale: float) -> Tensor:
+        """scale * the cosines, then the sines, of each row's position * frequencies."""
+
+    def rms_norm(self, x: Tensor, weight: Vector, epsilon: float) -> Tensor:
+        """weight * x / sqrt(mean(x²) + epsilon). A weight narrower than x norms each head by itself."""
+
+    def linear(self, x: Tensor, matrix: Matrix, scale: float = 1.0, add_to: Tensor | None = None) -> Tensor:
+        """add_to + scale * matrix(x)."""
+
+    def linears(self, x: Tensor, matrices: Sequence[Matrix]) -> list[Tensor]:
+        """matrix(x) for each matrix."""
+
+    def swiglu(self, x: Tensor, gate: Matrix, up: Matrix) -> Tensor:
+        """silu(gate(x)) * up(x)."""
+
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, rotation: Tensor, layer: AttentionLayer) -> Tensor:
+        """Rotates q and k, writes k and v to the cache, and attends causally to the cache.
+
+        All rows are written before any is read, so a row may see blocks that another sequence
+        fills in the same step.
+        """
+
+    def experts(
+        self,
+        x: Tensor,
+        router_logits: Tensor,
+        experts: Sequence[GatedMlp],
+        top_k: int,
+        scale: float,
+        add_to: Tensor,
+    ) -> Tensor:
+        """add_to + scale * the top_k experts' outputs, weighed by a softmax over their logits."""
+
+    def output_rows(self, x: Tensor) -> Tensor:
+        """The rows that need logits."""

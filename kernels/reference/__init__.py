@@ -1,0 +1,1 @@
+"""The ops in plain torch: the oracle for the other back ends, and the fallback without them."""

@@ -1,0 +1,80 @@
+"""The reference back end, which runs the model's Python again for every step."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from greenroom.kernels.backend import Capacity, Forward, Span
+from greenroom.kernels.reference.ops import Linear, ReferenceOps
+from greenroom.kernels.reference.sampler import ReferenceSampler
+from greenroom.kernels.weights import GROUP, Array, Dense, Quantized, Weight
+from greenroom.spec.sampling import SamplingParams, TokenScores
+
+
+class ReferenceExecutor:
+    def __init__(self, forward: Forward, capacity: Capacity, tick: Callable[[], None]) -> None:
+        self._forward = forward
+        self._capacity = capacity
+        self._tick = tick
+        self._caches: dict[int, torch.Tensor] = {}
+        self._logits = torch.empty(0)
+
+    @torch.inference_mode()
+    def run(self, spans: list[Span]) -> tuple[list[int], dict[int, TokenScores]]:
+        self._logits = self._forward(ReferenceOps(spans, self._capacity, self._caches, self._tick))
+        tokens: list[int] = []
+        scores = {}
+        for state, start, count, outputs in spans:
+            for position in range(start + count - outputs, start + count):
+                self._tick()
+                token, score = state.sampler.next(self._logits[len(tokens)], state.tokens, position)
+                if score is not None:
+                    scores[len(tokens)] = score
+                tokens.append(token)
+        return tokens, scores
+
+    def logits(self, rows: int) -> Array:
+        return self._logits[:rows].numpy()
+
+
+class ReferenceBackend:
+    def __init__(self, threads: int) -> None:
+        torch.set_num_threads(threads)
+        self.description = f"reference (torch {torch.__version__}), {threads} threads"
+        self.numerics = f"reference/{torch.__version__}"
+        self._progress = 0
+
+    def quantize(self, weight: Dense, format: str) -> Quantized:
+        groups = weight.to_float32().reshape(*weight.shape[:-1], -1, GROUP)
+        extreme = np.take_along_axis(groups, np.abs(groups).argmax(-1, keepdims=True), -1)
+        scales = np.abs(extreme) / 127 if format == "q8_0" else extreme / -8
+        scaled = groups * np.divide(1, scales, out=np.zeros_like(scales), where=scales != 0)
+        if format == "q8_0":
+            codes = 128 + np.trunc(scaled + np.copysign(0.5, scaled.astype(np.float64)))
+        else:
+            codes = np.minimum(15, np.trunc(scaled + 8.5))
+        return Quantized(
+            format, codes.astype(np.uint8).reshape(weight.shape), scales[..., 0].astype(np.float16)
+        )
+
+    def matrix(self, weight: Weight, bias: Array | None = None) -> Linear:
+        return Linear(self.vector(weight.to_float32()), None if bias is None else self.vector(bias))
+
+    def vector(self, values: Array) -> torch.Tensor:
+        return torch.from_numpy(values)
+
+    def sampler(self, params: SamplingParams, prompt_length: int) -> ReferenceSampler:
+        return ReferenceSampler(params, prompt_length)
+
+    def compile(self, forward: Forward, capacity: Capacity) -> ReferenceExecutor:
+        return ReferenceExecutor(forward, capacity, self._tick)
+
+    def bytes_per_weight(self, format: str) -> float:
+        return 4
+
+    def progress(self) -> int:
+        return self._progress
+
+    def _tick(self) -> None:
+        self._progress += 1

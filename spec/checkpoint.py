@@ -1,0 +1,59 @@
+"""What a checkpoint says about itself, apart from its weights and vocabulary."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from greenroom.spec.errors import SetupError
+from greenroom.spec.model_config import ModelConfig, parse_model_config
+from greenroom.spec.safetensors_index import TensorInfo, index_safetensors
+from greenroom.spec.text_files import read_json_object
+
+
+class GenerationDefaults(msgspec.Struct, frozen=True):
+    """What a request gets for the sampling fields that it leaves out."""
+
+    temperature: Annotated[float, msgspec.Meta(ge=0)] = 1.0
+    top_k: Annotated[int, msgspec.Meta(lt=2**31)] = 0
+    top_p: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1.0
+    min_p: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.0
+    repetition_penalty: Annotated[float, msgspec.Meta(gt=0)] = 1.0
+    max_new_tokens: Annotated[int, msgspec.Meta(gt=0, lt=2**31)] | None = None
+
+
+class Checkpoint(msgspec.Struct, frozen=True):
+    path: str
+    config: ModelConfig
+    tensors: dict[str, TensorInfo]
+    eos_token_ids: tuple[int, ...] = ()
+    defaults: GenerationDefaults = GenerationDefaults()
+
+
+def read_model_config(folder: Path) -> ModelConfig:
+    path = folder / "config.json"
+    if not path.exists():
+        raise SetupError(f"{folder} has no config.json.", "Name a folder that holds a Hugging Face model.")
+    raw = read_json_object(path)
+    if raw.get("quantization_config"):
+        raise SetupError(f"{folder} is already quantised.", "Use the 16-bit model with --quantization.")
+    return parse_model_config(raw, str(path))
+
+
+def read_checkpoint(folder: Path) -> Checkpoint:
+    config = read_model_config(folder)
+    generation_path = folder / "generation_config.json"
+    generation = read_json_object(generation_path, optional=True)
+    try:
+        eos = _eos_ids(generation) + _eos_ids(read_json_object(folder / "config.json"))
+        given = {key: value for key, value in generation.items() if value is not None}
+        defaults = msgspec.convert(given, GenerationDefaults)
+    except msgspec.ValidationError as error:
+        raise SetupError(f"{generation_path} is not usable: {error}.", "Correct that value.") from None
+    eos_token_ids = tuple(sorted({token for token in eos if 0 <= token < config.vocab_size}))
+    return Checkpoint(str(folder), config, index_safetensors(folder), eos_token_ids, defaults)
+
+
+def _eos_ids(raw: dict[str, Any]) -> list[int]:
+    value = raw.get("eos_token_id")
+    return [value] if isinstance(value, int) else msgspec.convert(value or [], list[int])

@@ -1,0 +1,51 @@
+"""The server's options, grouped by the actor that reads them."""
+
+import msgspec
+
+from greenroom.spec.checkpoint import Checkpoint
+from greenroom.spec.topology import Topology
+
+FLOAT_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+QUANTIZATIONS = ("q8_0", "q4_0")
+PAGE_TOKENS = 16  # a block is a whole number of these
+
+
+class BatchOptions(msgspec.Struct, frozen=True, kw_only=True):
+    """The limits of one step, which the scheduler keeps and the worker allocates for."""
+
+    max_num_seqs: int = 128
+    max_num_batched_tokens: int = 256
+    block_size: int = PAGE_TOKENS
+    enable_prefix_caching: bool = True
+
+    @property
+    def extra_output_rows(self) -> int:
+        """Rows of logits beyond one a sequence. They are wide, so scored prompts take turns."""
+        return min(self.max_num_batched_tokens, 128)
+
+    @property
+    def max_output_rows(self) -> int:
+        return min(self.max_num_seqs + self.extra_output_rows, self.max_num_batched_tokens)
+
+
+class WorkerOptions(msgspec.Struct, frozen=True, kw_only=True):
+    """None means that the worker chooses."""
+
+    backend: str | None = None
+    threads: int | None = None
+    dtype: str | None = None
+    quantization: str | None = None
+    kv_cache_dtype: str | None = None
+    kv_cache_bytes: int | None = None
+    max_model_len: int | None = None
+
+
+class Deployment(msgspec.Struct, frozen=True, kw_only=True):
+    """What the launcher hands to every host. Each actor takes its own part."""
+
+    topology: Topology
+    checkpoint: Checkpoint
+    model_names: tuple[str, ...]
+    chat_template: str | None = None
+    batch: BatchOptions = BatchOptions()
+    worker: WorkerOptions = WorkerOptions()
