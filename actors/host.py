@@ -1,0 +1,176 @@
+"""A host: one process's actors, their mailbox, and their links to the other hosts."""
+
+import asyncio
+import queue
+import socket
+import threading
+from collections import deque
+from collections.abc import Callable
+from pathlib import Path
+
+from greenroom.actors.registry import create_actor
+from greenroom.spec.options import Deployment
+from greenroom.spec.topology import SUPERVISOR
+from greenroom.transport.actor import Actor, PeerDown, PeerUp
+from greenroom.transport.links import Links
+from greenroom.transport.messages import Heartbeat, HostStatus, Roster
+
+
+class ActorRuntime:
+    """One actor's view of its host. transport.actor.Runtime says what each method does."""
+
+    def __init__(self, host: "Host", name: str) -> None:
+        self.send = host.send
+        self.is_ready = False
+        self._host = host
+        self._name = name
+        self._jobs: queue.SimpleQueue[tuple[Callable[[], object], str]] | None = None
+        self._in_job = False
+        self._last_progress: int | None = None
+        self._num_jobs = 0
+
+    def post(self, message: object, delay_s: float = 0.0) -> None:
+        if delay_s:
+            self._host.loop.call_later(delay_s, self.send, self._name, message)
+        else:
+            self.send(self._name, message)
+
+    def run_job(self, job: Callable[[], object], reply_to: str | None = None) -> None:
+        if self._jobs is None:
+            self._jobs = queue.SimpleQueue()
+            threading.Thread(target=self._work, name=self._name, daemon=True).start()
+        self._jobs.put((job, reply_to or self._name))
+
+    def ready(self) -> None:
+        self.is_ready = True
+        self._host.beat()
+
+    def listener(self) -> socket.socket:
+        assert self._host.listener is not None
+        return self._host.listener
+
+    def check_progress(self, count: int | None) -> bool:
+        """False if a watched job has got no further since the last check."""
+        count = None if count is None else count + self._num_jobs
+        last, self._last_progress = self._last_progress, count
+        return not self._in_job or count is None or count != last
+
+    def _work(self) -> None:
+        assert self._jobs is not None
+        host = self._host
+        while True:
+            job, reply_to = self._jobs.get()
+            self._in_job = True
+            try:
+                result = job()
+            except BaseException as error:
+                host.loop.call_soon_threadsafe(host.fail, error)
+                return
+            self._in_job = False
+            self._num_jobs += 1
+            host.loop.call_soon_threadsafe(host.deliver_now, reply_to, result)
+
+
+class Host:
+    def __init__(
+        self,
+        deployment: Deployment,
+        folder: Path,
+        name: str,
+        incarnation: int,
+        listener: socket.socket | None,
+    ) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.listener = listener
+        self._deployment = deployment
+        self._topology = topology = deployment.topology
+        self._name = name
+        self._host_of = {actor: spec.host for actor, spec in topology.actors.items()} | {
+            SUPERVISOR: SUPERVISOR
+        }
+        self._runtimes = {actor: ActorRuntime(self, actor) for actor in topology.actors_on(name)}
+        self._actors: dict[str, Actor] = {}
+        self._mailbox: deque[tuple[str, object]] = deque()
+        self._dispatching = False
+        self._running_hosts: dict[str, int] = {}  # each one's incarnation
+        self._failure: asyncio.Future[None] = self.loop.create_future()
+        self._links = Links(folder, name, incarnation, self._receive, self._link_broke)
+        self._links.connect(SUPERVISOR, 0)
+
+    async def run(self) -> None:
+        """Ends only by raising what stopped an actor."""
+        for name, runtime in self._runtimes.items():
+            self._actors[name] = create_actor(self._topology.actors[name].kind, runtime, self._deployment)
+        for actor in self._actors.values():
+            await actor.start()
+        while not self._failure.done():
+            await asyncio.wait([self._failure], timeout=self._topology.supervision.heartbeat_s)
+            self.beat()
+        await self._failure
+
+    def fail(self, error: BaseException) -> None:
+        if not self._failure.done():
+            self._failure.set_exception(error)
+
+    def beat(self) -> None:
+        runtimes = self._runtimes
+        checks = [runtimes[name].check_progress(actor.progress()) for name, actor in self._actors.items()]
+        self.send(SUPERVISOR, Heartbeat(self._name, all(r.is_ready for r in runtimes.values()), all(checks)))
+
+    def send(self, to: str, message: object) -> None:
+        """Messages for other hosts wait in the mailbox too, so that all leave in the order sent."""
+        self._mailbox.append((to, message))
+        if not self._dispatching:
+            self._dispatching = True
+            self.loop.call_soon(self._dispatch)
+
+    def deliver_now(self, to: str, message: object) -> None:
+        """The same, without waiting for a turn of the event loop. No handler may be running."""
+        self._mailbox.append((to, message))
+        self._dispatch()
+
+    def _dispatch(self) -> None:
+        self._dispatching = True
+        mailbox, actors = self._mailbox, self._actors
+        try:
+            while mailbox and not self._failure.done():
+                to, message = mailbox.popleft()
+                if to in actors:
+                    actors[to].handle(message)
+                else:
+                    self._links.send(self._host_of[to], to, message)
+        except Exception as error:
+            self.fail(error)
+        self._dispatching = False
+
+    def _receive(self, to: str, message: object) -> None:
+        if isinstance(message, Roster):
+            for host, status in message.hosts.items():
+                self._update_peer(host, status)
+            self._tell_actors(message)
+            # Only now may a new host's early messages follow, behind the news that it is up.
+            for host, incarnation in self._running_hosts.items():
+                if host != self._name:
+                    self._links.connect(host, incarnation)
+        elif to in self._actors:
+            self.send(to, message)
+
+    def _update_peer(self, host: str, status: HostStatus) -> None:
+        now = status.incarnation if status.state == "running" else None
+        if now == self._running_hosts.get(host):
+            return
+        if self._running_hosts.pop(host, None) is not None:
+            self._links.disconnect(host)
+            for peer in self._topology.actors_on(host):
+                self._tell_actors(PeerDown(peer))
+        if now is not None:
+            self._running_hosts[host] = now
+            for peer in self._topology.actors_on(host):
+                self._tell_actors(PeerUp(peer))
+
+    def _tell_actors(self, message: object) -> None:
+        for name in self._actors:
+            self.send(name, message)
+
+    def _link_broke(self, host: str) -> None:
+        self.fail(ConnectionError(f"a message from host {host} was lost"))

@@ -1,0 +1,47 @@
+"""Starting, watching and ending one host's process."""
+
+import asyncio
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+# Idle library thread pools would compete with the kernels' threads.
+_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+
+
+class HostProcess:
+    def __init__(self, folder: Path, name: str, incarnation: int, listener: socket.socket | None) -> None:
+        # Each end of the lifeline learns of the other's death when it closes.
+        self._lifeline, theirs = socket.socketpair()
+        self._lifeline.setblocking(False)
+        descriptors = [theirs.fileno(), *([listener.fileno()] if listener else [])]
+        arguments = [str(folder), name, str(incarnation), *map(str, descriptors)]
+        # Ctrl-C reaches the whole process group. Hosts inherit this mask, and leave it to the supervisor.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        try:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "greenroom.actors.host_main", *arguments],
+                stdin=subprocess.DEVNULL,
+                pass_fds=descriptors,
+                env=_ENVIRONMENT | dict(os.environ),
+            )
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            theirs.close()
+        self.pid = self._process.pid
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    async def wait(self) -> tuple[str, str]:
+        """How the process ended, and the setup error that it reported, if any."""
+        words = b""
+        with self._lifeline:
+            while data := await asyncio.get_running_loop().sock_recv(self._lifeline, 4096):
+                words += data
+        code = await asyncio.to_thread(self._process.wait)
+        ending = f"was ended by {signal.strsignal(-code)!r}" if code < 0 else f"exited with status {code}"
+        return ending, words.decode(errors="replace")

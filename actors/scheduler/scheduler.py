@@ -1,0 +1,264 @@
+"""Continuous batching under one token budget, with prefix caching, priorities and preemption."""
+
+import itertools
+import time
+from bisect import insort
+from operator import attrgetter
+
+from greenroom.actors.scheduler.sequence import Sequence
+from greenroom.kv.keys import scope_key
+from greenroom.kv.pool import BlockPool
+from greenroom.spec.options import BatchOptions
+from greenroom.spec.sizes import ceil_div
+from greenroom.transport.messages import (
+    Action,
+    Admission,
+    Admitted,
+    CacheInfo,
+    EngineStats,
+    FinishReason,
+    Output,
+    Step,
+    StepResult,
+    Submit,
+    TableUpdate,
+)
+
+FULL_ATTENTION = 0  # the cache group in which every layer keeps every token
+_by_order = attrgetter("order")
+
+
+class Scheduler:
+    """Call `schedule` for a step, then `confirm` with its result, in turn."""
+
+    def __init__(self, options: BatchOptions, cache: CacheInfo) -> None:
+        self.pool = BlockPool(cache.num_blocks)
+        self._options = options
+        self._block_size = cache.block_size
+        self._model_key = cache.model_key
+        self._sequences: dict[int, Sequence] = {}
+        # Both in order. A sequence that is in neither is held back for a slow client.
+        self._running: list[Sequence] = []
+        self._waiting: list[Sequence] = []
+        self._free_slots = list(range(min(options.max_num_seqs, options.max_num_batched_tokens)))
+        self._arrivals = itertools.count()
+        self._step_number = 0
+        self._in_flight: list[tuple[Sequence, int]] = []  # each with its count of output rows
+        self._deferred: list[tuple[int, Action]] = []
+        self._prefix_queries = self._prefix_hits = self._preemptions = 0
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._in_flight)
+
+    def submit(self, new: Submit) -> None:
+        length = len(new.token_ids)
+        sequence = self._sequences[new.sequence_id] = Sequence(
+            id=new.sequence_id,
+            tokens=list(new.token_ids),
+            prompt_length=length,
+            sampling=new.sampling,
+            max_tokens=new.max_tokens,
+            order=(new.priority, next(self._arrivals)),
+            scope_key=scope_key(self._model_key, new.scope.tenant, new.scope.salt),
+            arrived_at=time.monotonic(),
+            num_to_score=0 if new.sampling.prompt_logprobs is None else length - 1,
+        )
+        insort(self._waiting, sequence, key=_by_order)
+
+    def control(self, sequence_id: int, action: Action) -> None:
+        if self.busy:  # a step pins its blocks until it is acknowledged
+            self._deferred.append((sequence_id, action))
+        elif sequence := self._sequences.get(sequence_id):
+            if action != "resume":
+                self._withdraw(sequence)
+            elif sequence.slot is None and sequence not in self._waiting:
+                insort(self._waiting, sequence, key=_by_order)
+            if action == "abort":
+                del self._sequences[sequence_id]
+
+    def abort_all(self) -> None:
+        for sequence_id in list(self._sequences):
+            self.control(sequence_id, "abort")
+
+    def schedule(self) -> Step | None:
+        """Goes through running and waiting sequences in one order, giving each what it can.
+
+        Only later sequences are preempted, so whatever enters the step stays in it. That is why
+        blocks can be published as they are scheduled, and why sequences that arrive together
+        compute their common prefix once: the first has all of it scheduled before the next gets any.
+        """
+        assert not self.busy
+        step = Step(self._step_number + 1, [], [], [])
+        running, waiting = self._running, self._waiting
+        # A token is set aside for each stream, so that no long prompt can stall it.
+        streams = {s for s in running if len(s.tokens) - s.num_scheduled == 1}
+        spare_tokens = self._options.max_num_batched_tokens - len(streams)
+        spare_rows = self._options.extra_output_rows
+        admitting = True
+        index = 0
+        while True:
+            if admitting and spare_tokens and waiting and self._comes_next(waiting[0], index):
+                # Nothing overtakes a sequence that does not fit, or it might never run.
+                admitting = self._admit(waiting[0], index, step)
+                if admitting:
+                    streams.discard(running[index])  # it may have been preempted a moment ago
+            if index >= len(running):
+                break
+            sequence = running[index]
+            index += 1
+            if sequence in streams:
+                if self._grow(sequence):
+                    self._add_span(sequence, 1, 1, step)
+                continue
+            self._adopt_cached_blocks(sequence)
+            start, first_output = sequence.num_scheduled, sequence.first_output_position
+            end = min(len(sequence.tokens), start + spare_tokens, first_output + 1 + spare_rows)
+            if end > start:
+                outputs = max(0, end - first_output)
+                spare_tokens -= end - start
+                spare_rows -= max(0, outputs - 1)
+                self._add_span(sequence, end - start, outputs, step)
+            if end < len(sequence.tokens):
+                spare_tokens = 0  # later prompts may share what is left of this one
+        if not step.spans:
+            return None
+        self._step_number = step.number
+        return step
+
+    def confirm(self, result: StepResult) -> list[Output]:
+        assert self.busy and result.number == self._step_number
+        outputs = []
+        row = 0
+        for sequence, rows in self._in_flight:
+            sequence.num_computed = sequence.num_scheduled
+            if rows:
+                outputs.append(self._take_rows(sequence, result, row, rows))
+                row += rows
+        self._in_flight = []
+        deferred, self._deferred = self._deferred, []
+        for sequence_id, action in deferred:
+            self.control(sequence_id, action)
+        return outputs
+
+    def take_stats(self) -> EngineStats:
+        running, usage = len(self._running), self.pool.num_used / self.pool.num_blocks
+        counts = (self._prefix_queries, self._prefix_hits, self._preemptions)
+        self._prefix_queries = self._prefix_hits = self._preemptions = 0
+        return EngineStats(running, len(self._sequences) - running, usage, *counts)
+
+    def _comes_next(self, sequence: Sequence, index: int) -> bool:
+        return index >= len(self._running) or sequence.order < self._running[index].order
+
+    def _admit(self, sequence: Sequence, index: int, step: Step) -> bool:
+        """Gives it a slot, and blocks for all its tokens, so that a prompt never stalls half-way."""
+        hits = self._find_cached_blocks(sequence, 0)
+        fresh = ceil_div(len(sequence.tokens), self._block_size) - len(hits)
+        while not self._free_slots or fresh + self.pool.count_free(hits) > self.pool.num_free:
+            if not self._running or self._running[-1].order[0] <= sequence.order[0]:
+                return False
+            self._preempt(self._running[-1])
+        self._waiting.remove(sequence)
+        self._running.insert(index, sequence)
+        self.pool.share(hits)
+        sequence.blocks = hits + [self.pool.allocate() for _ in range(fresh)]
+        sequence.slot = self._free_slots.pop()
+        self._skip_to(sequence, len(hits) * self._block_size)
+        if sequence.queued_s is None:
+            sequence.queued_s = time.monotonic() - sequence.arrived_at
+        step.admissions.append(
+            Admission(sequence.slot, list(sequence.tokens), sequence.prompt_length, sequence.sampling)
+        )
+        return True
+
+    def _find_cached_blocks(self, sequence: Sequence, first: int) -> list[int]:
+        if not self._options.enable_prefix_caching:
+            return []
+        end = sequence.first_output_position // self._block_size
+        return self.pool.find(sequence.keys(first, end, self._block_size))
+
+    def _adopt_cached_blocks(self, sequence: Sequence) -> None:
+        """Another sequence may have computed more of the prompt since this one was admitted."""
+        first = sequence.num_scheduled // self._block_size
+        if hits := self._find_cached_blocks(sequence, first):
+            end = first + len(hits)
+            self.pool.share(hits)
+            self.pool.release(sequence.blocks[first:end])
+            sequence.blocks[first:end] = hits
+            sequence.num_blocks_sent = min(sequence.num_blocks_sent, first)
+            self._skip_to(sequence, end * self._block_size)
+
+    def _skip_to(self, sequence: Sequence, position: int) -> None:
+        sequence.num_cached += max(0, position - sequence.furthest)
+        sequence.furthest = max(sequence.furthest, position)
+        sequence.num_scheduled = sequence.num_computed = position
+
+    def _grow(self, sequence: Sequence) -> bool:
+        """Makes room for its newest token. False if that took preempting the sequence itself."""
+        if len(sequence.tokens) > len(sequence.blocks) * self._block_size:
+            while not self.pool.num_free:
+                self._preempt(victim := self._running[-1])
+                if victim is sequence:
+                    return False
+            sequence.blocks.append(self.pool.allocate())
+        return True
+
+    def _add_span(self, sequence: Sequence, count: int, outputs: int, step: Step) -> None:
+        slot, start, size = sequence.slot, sequence.num_scheduled, self._block_size
+        assert slot is not None
+        sequence.num_scheduled = end = start + count
+        if end > sequence.furthest:
+            sequence.furthest = end
+        if (sent := sequence.num_blocks_sent) < len(sequence.blocks):
+            step.table_updates.append(TableUpdate(slot, FULL_ATTENTION, sent, sequence.blocks[sent:]))
+            sequence.num_blocks_sent = len(sequence.blocks)
+        if end // size > start // size and self._options.enable_prefix_caching:
+            for index, key in enumerate(sequence.keys(start // size, end // size, size), start // size):
+                self.pool.publish(sequence.blocks[index], key)
+        step.spans.append((slot, start, count, outputs))
+        self._in_flight.append((sequence, outputs))
+
+    def _take_rows(self, sequence: Sequence, result: StepResult, row: int, rows: int) -> Output:
+        tokens, sampling = sequence.tokens, sequence.sampling
+        index = len(tokens) - sequence.prompt_length
+        prompt_scores = None
+        if scored := min(rows, sequence.num_to_score):
+            prompt_scores = [result.scores[row + offset] for offset in range(scored)]
+            sequence.num_to_score -= scored
+            row += scored
+            if scored == rows:
+                return Output(sequence.id, index, [], None, None, prompt_scores)
+
+        admitted = None
+        if index == 0:
+            admitted = Admitted(sequence.num_cached, sequence.queued_s or 0.0)
+            self._prefix_queries += sequence.prompt_length
+            self._prefix_hits += sequence.num_cached
+        new = [result.token_ids[row]] if sequence.max_tokens else []
+        scores = [result.scores[row]] if new and sampling.logprobs is not None else None
+        tokens += new
+        finish: FinishReason | None = None
+        if new and new[0] in sampling.stop_token_ids:
+            finish = "stop"
+        elif index + 1 >= sequence.max_tokens:
+            finish = "length"
+        if finish:
+            self._withdraw(sequence)
+            del self._sequences[sequence.id]
+        return Output(sequence.id, index, new, finish, scores, prompt_scores, admitted)
+
+    def _preempt(self, sequence: Sequence) -> None:
+        """Its full blocks stay in the cache, so it often has little to compute again."""
+        self._withdraw(sequence)
+        insort(self._waiting, sequence, key=_by_order)
+        self._preemptions += 1
+
+    def _withdraw(self, sequence: Sequence) -> None:
+        if sequence.slot is not None:
+            self._running.remove(sequence)
+            self._free_slots.append(sequence.slot)
+            self.pool.release(sequence.blocks)
+            sequence.slot, sequence.blocks = None, []
+            sequence.num_blocks_sent = sequence.num_scheduled = sequence.num_computed = 0
+        elif sequence in self._waiting:
+            self._waiting.remove(sequence)

@@ -1,0 +1,137 @@
+"""The tokenizer actor: makes sequences of a request, and text of their tokens."""
+
+import itertools
+import logging
+import secrets
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from greenroom.actors.tokenizer.encoder import Encoded, Encoder
+from greenroom.actors.tokenizer.stream import TextStream
+from greenroom.actors.tokenizer.vocabulary import load_vocabulary
+from greenroom.spec.errors import RequestError
+from greenroom.spec.options import Deployment
+from greenroom.transport.actor import Actor, PeerDown, PeerUp, Runtime
+from greenroom.transport.messages import (
+    Accepted,
+    Action,
+    Availability,
+    CacheInfo,
+    ControlRequest,
+    ControlSequence,
+    Deltas,
+    EncodedPrompt,
+    Failed,
+    Generate,
+    Outputs,
+    Submit,
+)
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Prepared:
+    request: Generate
+    result: list[Encoded] | Failed
+
+
+class TokenizerActor(Actor):
+    def __init__(self, runtime: Runtime, deployment: Deployment) -> None:
+        super().__init__(runtime)
+        self._gateway = deployment.topology.actor_of_kind("gateway")
+        self._router = deployment.topology.actor_of_kind("router")
+        self._vocabulary = load_vocabulary(Path(deployment.checkpoint.path))
+        self._encoder = Encoder(self._vocabulary, deployment.checkpoint, deployment.chat_template)
+        self._cache: CacheInfo | None = None
+        self._sequence_ids = itertools.count(secrets.randbits(62))
+        self._requests: dict[str, set[int]] = {}  # each one's unfinished sequences
+        self._streams: dict[int, TextStream] = {}
+
+    def handle(self, message: object) -> None:
+        match message:
+            case Outputs():
+                self._decode(message)
+            case Generate() if self._cache:  # otherwise the gateway is about to fail it
+                self._requests[message.request_id] = set()
+                self.run_job(partial(self._prepare, message, self._cache.max_model_len))
+            case Prepared(request, result) if request.request_id in self._requests:
+                self._submit(request, result)
+            case ControlRequest() if message.request_id in self._requests:
+                self._control(message.request_id, message.action)
+            case Availability():
+                self._announce(message.cache)
+            case PeerDown(self._router):
+                self._announce(None)
+            case PeerUp(self._gateway):
+                self._announce(self._cache)
+            case PeerDown(self._gateway):
+                self._abort_all()
+
+    def _announce(self, cache: CacheInfo | None) -> None:
+        self._cache = cache
+        if cache is None:
+            self._abort_all()
+        self.send(self._gateway, Availability(cache))
+
+    def _prepare(self, request: Generate, max_model_len: int) -> Prepared:
+        """A job, so that a long prompt holds up no stream."""
+        try:
+            return Prepared(request, self._encoder.encode(request, max_model_len))
+        except RequestError as error:
+            return Prepared(request, Failed(request.request_id, error.status, error.message, error.param))
+        except Exception:
+            log.exception("Could not encode request %s", request.request_id)
+            return Prepared(request, Failed(request.request_id, 500, "The prompt could not be encoded."))
+
+    def _submit(self, request: Generate, prompts: list[Encoded] | Failed) -> None:
+        request_id, eos_ids = request.request_id, self._encoder.eos_token_ids
+        if isinstance(prompts, Failed):
+            del self._requests[request_id]
+            self.send(self._gateway, prompts)
+            return
+        wants_ids = request.text.return_token_ids
+        described = [
+            EncodedPrompt(len(p.token_ids), p.token_ids if wants_ids else None, p.text) for p in prompts
+        ]
+        self.send(self._gateway, Accepted(request_id, described))
+        for index, (prompt, choice) in enumerate(itertools.product(prompts, range(request.n))):
+            id = next(self._sequence_ids)
+            self._requests[request_id].add(id)
+            self._streams[id] = TextStream(self._vocabulary, eos_ids, request_id, index, prompt, request.text)
+            sampling = replace(prompt.sampling, choice=choice)
+            self.send(
+                self._router,
+                Submit(id, prompt.token_ids, sampling, prompt.max_tokens, request.priority, request.scope),
+            )
+
+    def _decode(self, message: Outputs) -> None:
+        deltas = []
+        for output in message.outputs:
+            if stream := self._streams.get(output.sequence_id):
+                deltas.append(delta := stream.advance(output))
+                if delta.finish_reason:
+                    if not output.finish_reason:  # a stop string, which the engine knows nothing of
+                        self.send(self._router, ControlSequence(output.sequence_id, "abort"))
+                    self._finish(stream.request_id, output.sequence_id)
+        self.send(self._gateway, Deltas(deltas, message.stats))
+
+    def _finish(self, request_id: str, sequence_id: int) -> None:
+        del self._streams[sequence_id]
+        self._requests[request_id].remove(sequence_id)
+        if not self._requests[request_id]:
+            del self._requests[request_id]
+
+    def _control(self, request_id: str, action: Action) -> None:
+        for sequence_id in self._requests[request_id]:
+            self.send(self._router, ControlSequence(sequence_id, action))
+        if action == "abort":
+            for sequence_id in self._requests.pop(request_id):
+                del self._streams[sequence_id]
+
+    def _abort_all(self) -> None:
+        for request_id in list(self._requests):
+            self._control(request_id, "abort")

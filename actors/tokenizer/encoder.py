@@ -1,0 +1,107 @@
+"""Turns a request's prompts into tokens, and checks the request against the model."""
+
+import json
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from greenroom.actors.tokenizer.template import ChatTemplate
+from greenroom.actors.tokenizer.vocabulary import Vocabulary
+from greenroom.spec.checkpoint import Checkpoint
+from greenroom.spec.errors import RequestError
+from greenroom.spec.sampling import SamplingParams
+from greenroom.transport.messages import ChatPrompt, Generate, Prompt, TextPrompt, TokenPrompt
+
+
+@dataclass(frozen=True)
+class Encoded:
+    token_ids: list[int]
+    text: str | None  # if echoed
+    sampling: SamplingParams
+    max_tokens: int
+    opens_text: bool  # the answer is a text of its own, and does not continue the prompt's
+
+
+class Encoder:
+    def __init__(self, vocabulary: Vocabulary, checkpoint: Checkpoint, chat_template: str | None) -> None:
+        self._vocabulary = vocabulary
+        self._vocab_size = checkpoint.config.vocab_size
+        source = chat_template or vocabulary.chat_template
+        self._template = ChatTemplate(source, vocabulary.named_tokens) if source else None
+        candidates = (*checkpoint.eos_token_ids, vocabulary.eos_token_id)
+        self.eos_token_ids = {token for token in candidates if token is not None and token < self._vocab_size}
+
+    def encode(self, request: Generate, max_model_len: int) -> list[Encoded]:
+        sampling = request.sampling
+        self._check_ids([token for token, _ in sampling.logit_bias], "logit_bias")
+        self._check_ids(list(sampling.stop_token_ids), "stop_token_ids")
+        stop_ids = {*sampling.stop_token_ids, *(() if request.ignore_eos else self.eos_token_ids)}
+        if sampling.min_tokens and len(stop_ids) == self._vocab_size:
+            raise RequestError("`stop_token_ids` leaves no token for `min_tokens`.", "stop_token_ids")
+        sampling = replace(sampling, stop_token_ids=tuple(sorted(stop_ids)))
+        return [self._encode_prompt(prompt, request, sampling, max_model_len) for prompt in request.prompts]
+
+    def _encode_prompt(
+        self, prompt: Prompt, request: Generate, sampling: SamplingParams, limit: int
+    ) -> Encoded:
+        field = "messages" if isinstance(prompt, ChatPrompt) else "prompt"
+        keep = request.text.truncate_prompt_tokens
+        if isinstance(prompt, TokenPrompt):
+            text, token_ids = None, prompt.token_ids
+        else:
+            text = prompt.text if isinstance(prompt, TextPrompt) else self._render(prompt)
+            if (
+                keep is None and len(text) > limit * self._vocabulary.longest_token
+            ):  # too long to be worth encoding
+                raise _too_long(limit, f"`{field}` has {len(text)} characters", field)
+            token_ids = self._vocabulary.encode(text, request.text.add_special_tokens)
+        if keep is not None:
+            keep = (
+                keep
+                if keep > 0
+                else max(1, limit - (1 if request.max_tokens is None else request.max_tokens))
+            )
+            text, token_ids = (None, token_ids[-keep:]) if len(token_ids) > keep else (text, token_ids)
+        if not token_ids:
+            raise RequestError(f"`{field}` is empty.", field)
+        self._check_ids(token_ids, field)
+        if request.text.echo and text is None:
+            text = self._vocabulary.decode(token_ids)
+        max_tokens = _max_tokens(request, len(token_ids), limit, field)
+        opens_text = isinstance(prompt, ChatPrompt) and not prompt.continue_final_message
+        return Encoded(token_ids, text if request.text.echo else None, sampling, max_tokens, opens_text)
+
+    def _render(self, prompt: ChatPrompt) -> str:
+        if self._template is None:
+            raise RequestError(
+                "This model has no chat template for `messages`. "
+                "Use /v1/completions, or start the server with --chat-template.",
+                "messages",
+            )
+        return self._template.render(json.loads(prompt.variables), prompt.continue_final_message)
+
+    def _check_ids(self, token_ids: list[int], field: str) -> None:
+        if token_ids and not 0 <= min(token_ids) <= max(token_ids) < self._vocab_size:
+            outside = next(token for token in token_ids if not 0 <= token < self._vocab_size)
+            raise RequestError(
+                f"`{field}` has the token id {outside}, but ids run from 0 to {self._vocab_size - 1}.", field
+            )
+
+
+def _max_tokens(request: Generate, prompt_tokens: int, limit: int, field: str) -> int:
+    room, least = limit - prompt_tokens, request.sampling.min_tokens
+    if room < (0 if request.max_tokens == 0 else 1):
+        raise _too_long(limit, f"`{field}` has {prompt_tokens} tokens", field)
+    for name, asked in (("max_tokens", request.max_tokens or 0), ("min_tokens", least)):
+        if asked > room:
+            raise _too_long(
+                limit, f"`{field}` has {prompt_tokens} tokens and `{name}` asks for {asked} more", name
+            )
+    if request.max_tokens is not None:
+        return request.max_tokens
+    return max(least, min(room, request.default_max_tokens or room))
+
+
+def _too_long(limit: int, problem: str, field: str) -> RequestError:
+    # Clients recognise this error by its opening words.
+    return RequestError(f"This model's maximum context length is {limit} tokens, but {problem}.", field)

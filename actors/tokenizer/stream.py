@@ -1,0 +1,133 @@
+"""One sequence's tokens as a stream of text, ending at the first stop string."""
+
+import codecs
+from collections.abc import Set
+
+from greenroom.actors.tokenizer.encoder import Encoded
+from greenroom.actors.tokenizer.vocabulary import Vocabulary
+from greenroom.spec.sampling import TokenScores
+from greenroom.transport.messages import Delta, FinishReason, Output, ScoredToken, TextOptions
+
+
+class StopScanner:
+    """Passes text on, but holds back any tail that could be the start of a stop string."""
+
+    def __init__(self, stops: tuple[str, ...], include_stop: bool) -> None:
+        self.held = ""
+        self._stops = stops
+        self._include_stop = include_stop
+
+    def feed(self, new: str, may_stop: bool) -> tuple[str, str | None]:
+        """The text that is now safe to show, and the stop string if `new` completes one."""
+        text, old = self.held + new, len(self.held)
+        if may_stop:
+            matches = (
+                (text.find(stop, max(0, old - len(stop) + 1)), len(stop), stop) for stop in self._stops
+            )
+            if found := min((match for match in matches if match[0] >= 0), default=None):
+                start, length, stop = found
+                self.held = ""
+                return text[: start + length if self._include_stop else start], stop
+        safe = min(self._start_of_prefix(text, stop) for stop in self._stops)
+        self.held = text[safe:]
+        return text[:safe], None
+
+    @staticmethod
+    def _start_of_prefix(text: str, stop: str) -> int:
+        start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+        while start >= 0 and not stop.startswith(text[start:]):
+            start = text.find(stop[0], start + 1)
+        return len(text) if start < 0 else start
+
+
+class TextStream:
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        eos_ids: Set[int],
+        request_id: str,
+        index: int,
+        prompt: Encoded,
+        text: TextOptions,
+    ) -> None:
+        self.request_id = request_id
+        self._index = index
+        self._prompt = prompt
+        self._piece = vocabulary.piece
+        self._eos_ids = eos_ids
+        self._skipped = vocabulary.special_ids if text.skip_special_tokens else frozenset()
+        self._show_stop = text.include_stop_str_in_output
+        self._scanner = StopScanner(text.stop, self._show_stop) if text.stop else None
+        self._opens_text = prompt.opens_text
+        self._undecoded = b""  # the start of a character whose other bytes are in later tokens
+        self._prompt_tokens_scored = 0
+
+    def advance(self, output: Output) -> Delta:
+        """A stop string cuts the tokens and their scores, as well as the text."""
+        token_ids, text = output.token_ids, ""
+        finish: FinishReason | None = output.finish_reason
+        stop_reason: str | int | None = None
+        for count, token in enumerate(token_ids, 1):
+            if finish == "stop" and count == len(token_ids):
+                stop_reason = None if token in self._eos_ids else token
+                if not self._show_stop:
+                    break
+            new = self._decode(token)
+            if self._scanner:
+                new, stop = self._scanner.feed(
+                    new, output.first_index + count > self._prompt.sampling.min_tokens
+                )
+                if stop is not None:
+                    return self._delta(output, text + new, token_ids[:count], "stop", stop)
+            text += new
+        if finish:
+            text += (self._scanner.held if self._scanner else "") + self._undecoded.decode(errors="replace")
+        return self._delta(output, text, token_ids, finish, stop_reason)
+
+    def _decode(self, token: int) -> str:
+        if token in self._skipped:
+            return ""
+        data = self._undecoded + self._piece(token, self._opens_text)
+        self._opens_text = False
+        text, used = codecs.utf_8_decode(data, "replace", False)
+        self._undecoded = data[used:]
+        return text
+
+    def _delta(
+        self,
+        output: Output,
+        text: str,
+        token_ids: list[int],
+        finish: FinishReason | None,
+        stop: str | int | None,
+    ) -> Delta:
+        logprobs = None if output.scores is None else list(map(self._scored, token_ids, output.scores))
+        prompt_logprobs = None
+        if output.first_index == 0 and self._prompt.sampling.prompt_logprobs is not None:
+            prompt_logprobs = self._score_prompt(output.prompt_scores or [])
+        return Delta(
+            self.request_id,
+            self._index,
+            text,
+            token_ids,
+            finish,
+            stop,
+            logprobs,
+            prompt_logprobs,
+            output.admitted,
+        )
+
+    def _score_prompt(self, scores: list[TokenScores]) -> list[ScoredToken]:
+        prompt, done = self._prompt.token_ids, self._prompt_tokens_scored
+        scored = [] if done else [ScoredToken(prompt[0], self._piece(prompt[0], True))]
+        start = done or 1
+        scored += map(self._scored, prompt[start : start + len(scores)], scores)
+        self._prompt_tokens_scored += len(scored)
+        return scored
+
+    def _scored(self, token: int, scores: TokenScores) -> ScoredToken:
+        ranked = enumerate(zip(scores.top_ids, scores.top_logprobs, strict=True), 1)
+        alternatives = tuple(
+            ScoredToken(id, self._piece(id, False), logprob, rank) for rank, (id, logprob) in ranked
+        )
+        return ScoredToken(token, self._piece(token, False), scores.logprob, scores.rank, alternatives)

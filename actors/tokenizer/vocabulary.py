@@ -1,0 +1,105 @@
+"""A checkpoint's tokenizer, and the bytes that each of its tokens stands for."""
+
+import functools
+import re
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from greenroom.spec.errors import SetupError
+from greenroom.spec.text_files import read_json_object, read_text
+
+_SPECIAL_NAMES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes printable bytes as themselves, and the rest as U+0100 onwards."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = sorted(set(range(256)) - set(printable))
+    return {chr(byte): byte for byte in printable} | {chr(256 + i): byte for i, byte in enumerate(others)}
+
+
+_BYTE_OF_CHARACTER = _byte_level_alphabet()
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Tokenizer, named_tokens: dict[str, str], chat_template: str | None) -> None:
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        self.named_tokens = named_tokens  # such as eos_token, for templates
+        self.chat_template = chat_template
+        self._tokenizer = tokenizer
+        added = tokenizer.get_added_tokens_decoder()
+        self._added = {token_id: token.content for token_id, token in added.items()}
+        self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        self.longest_token = max(map(len, tokenizer.get_vocab()))
+        self._decoder = tokenizer.decoder
+        self._byte_level = self._decode(["a", "Ġ"]) == "a "
+        self._byte_fallback = self._decode(["<0x41>"]) == "A"
+        self.piece = functools.cache(self._piece)
+
+    @property
+    def eos_token_id(self) -> int | None:
+        token_id: int | None = self._tokenizer.token_to_id(self.named_tokens.get("eos_token", ""))
+        return token_id
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        # The batch call is the one that releases the GIL.
+        ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[
+            0
+        ].ids
+        return ids
+
+    def decode(self, token_ids: list[int]) -> str:
+        return str(self._tokenizer.decode(token_ids, skip_special_tokens=False))
+
+    def _piece(self, token_id: int, opens_text: bool = False) -> bytes:
+        """The token's bytes. At the start of a text, some tokenizers drop a word's leading space."""
+        if token_id in self._added:
+            return str(self._added[token_id]).encode()
+        token = self._tokenizer.id_to_token(token_id)
+        if token is None:  # models often have more rows than the tokenizer has tokens
+            return b""
+        if self._byte_level:
+            return b"".join(
+                bytes([_BYTE_OF_CHARACTER[c]]) if c in _BYTE_OF_CHARACTER else c.encode() for c in token
+            )
+        if self._byte_fallback and (match := _BYTE_TOKEN.fullmatch(token)):
+            return bytes.fromhex(match[1])
+        return (self._decode([token]) if opens_text else self._decode(["a", token])[1:]).encode()
+
+    def _decode(self, tokens: list[str]) -> str:
+        return str(self._decoder.decode(tokens)) if self._decoder else " ".join(tokens)
+
+
+def load_vocabulary(folder: Path) -> Vocabulary:
+    path = folder / "tokenizer.json"
+    cure = (
+        "Download it, or save one with transformers: AutoTokenizer.from_pretrained(...).save_pretrained(...)."
+    )
+    if not path.exists():
+        raise SetupError(f"{folder} has no tokenizer.json.", cure)
+    text = read_text(path)
+    try:
+        tokenizer = Tokenizer.from_str(text)
+    except Exception as error:  # the library raises nothing narrower
+        raise SetupError(f"{path} is not a usable tokenizer: {error}.", cure) from None
+    config = read_json_object(folder / "tokenizer_config.json", optional=True)
+    declared = read_json_object(folder / "special_tokens_map.json", optional=True) | config
+    named = {
+        name: token["content"] if isinstance(token, dict) else token
+        for name in _SPECIAL_NAMES
+        if (token := declared.get(name))
+    }
+    return Vocabulary(tokenizer, named, _chat_template(folder, config))
+
+
+def _chat_template(folder: Path, config: dict[str, Any]) -> str | None:
+    if (folder / "chat_template.jinja").exists():
+        return read_text(folder / "chat_template.jinja")
+    template = (read_json_object(folder / "chat_template.json", optional=True) | config).get("chat_template")
+    if isinstance(template, list):
+        template = next((entry["template"] for entry in template if entry["name"] == "default"), None)
+    return template

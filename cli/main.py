@@ -1,0 +1,33 @@
+"""The entry point, where an error that a person can fix becomes a message and an exit status."""
+
+import argparse
+import sys
+from importlib import metadata
+
+from greenroom.cli import serve
+from greenroom.spec.errors import SetupError
+
+# Each module has a docstring, `USAGE`, `add_arguments(parser)` and `run(arguments)`.
+COMMANDS = {"serve": serve}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        prog="greenroom", description="An LLM inference server.", allow_abbrev=False
+    )
+    parser.add_argument("--version", action="version", version=metadata.version("greenroom"))
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, module in COMMANDS.items():
+        usage = f"%(prog)s {module.USAGE}"
+        module.add_arguments(
+            commands.add_parser(
+                name, help=module.__doc__, description=module.__doc__, usage=usage, allow_abbrev=False
+            )
+        )
+    arguments = parser.parse_args()
+    try:
+        COMMANDS[arguments.command].run(arguments)
+    except SetupError as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

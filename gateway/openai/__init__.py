@@ -1,0 +1,1 @@
+"""The OpenAI dialect, with the additions that clients of vLLM rely on."""

@@ -1,0 +1,149 @@
+"""From an OpenAI request body to the internal request."""
+
+import secrets
+from typing import Any, TypeVar
+
+import msgspec
+
+from greenroom.gateway.openai.requests import MAX_PROMPTS, Body, ChatBody, ChatMessage, CompletionBody
+from greenroom.spec.checkpoint import GenerationDefaults
+from greenroom.spec.errors import RequestError
+from greenroom.spec.sampling import SamplingParams
+from greenroom.transport.messages import (
+    ChatPrompt,
+    Generate,
+    Prompt,
+    Scope,
+    TextOptions,
+    TextPrompt,
+    TokenPrompt,
+)
+
+COMPLETION_MAX_TOKENS = 16  # OpenAI's default for /v1/completions
+_GREEDY_BELOW = 1e-5
+Number = TypeVar("Number", int, float)
+
+
+def completion_request(body: CompletionBody, defaults: GenerationDefaults) -> Generate:
+    prompt_logprobs = body.prompt_logprobs
+    if body.echo and body.logprobs is not None:
+        prompt_logprobs = max(body.logprobs, prompt_logprobs or 0)
+    sampling = _sampling(body, defaults, body.logprobs, prompt_logprobs)
+    text = _text_options(body, body.add_special_tokens, body.echo)
+    return _request("cmpl", body, _prompts(body), sampling, text, COMPLETION_MAX_TOKENS)
+
+
+def chat_request(body: ChatBody, defaults: GenerationDefaults) -> Generate:
+    if body.top_logprobs and not body.logprobs:
+        raise RequestError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
+    if body.continue_final_message and body.add_generation_prompt:
+        raise RequestError(
+            "`continue_final_message` and `add_generation_prompt` cannot both be true.",
+            "continue_final_message",
+        )
+    opens_turn = not body.continue_final_message and body.add_generation_prompt is not False
+    variables = {"messages": list(map(template_message, body.messages)), "add_generation_prompt": opens_turn}
+    if clash := next(iter(variables.keys() & body.chat_template_kwargs.keys()), None):
+        raise RequestError(f"`chat_template_kwargs` cannot set `{clash}`.", "chat_template_kwargs")
+    prompt = ChatPrompt(
+        msgspec.json.encode(body.chat_template_kwargs | variables), body.continue_final_message
+    )
+    sampling = _sampling(body, defaults, body.top_logprobs if body.logprobs else None, body.prompt_logprobs)
+    text = _text_options(body, body.add_special_tokens, echo=False)
+    return _request("chatcmpl", body, [prompt], sampling, text, defaults.max_new_tokens)
+
+
+def template_message(message: ChatMessage) -> dict[str, Any]:
+    content = message.content
+    if content is None and message.role != "assistant":
+        raise RequestError(f"A {message.role} message in `messages` has no `content`.", "messages")
+    fields = {name: value for name, value in msgspec.structs.asdict(message).items() if value is not None}
+    return fields | {
+        "role": "system" if message.role == "developer" else message.role,
+        "content": "\n".join(part.text for part in content) if isinstance(content, list) else content or "",
+    }
+
+
+def _prompts(body: CompletionBody) -> list[Prompt]:
+    if isinstance(body.prompt, str):
+        return [TextPrompt(body.prompt)]
+    token_ids = [item for item in body.prompt if isinstance(item, int)]
+    if len(token_ids) == len(body.prompt):
+        return [TokenPrompt(token_ids)]
+    if token_ids:
+        raise RequestError("`prompt` mixes token ids with whole prompts.", "prompt")
+    if len(body.prompt) * body.n > MAX_PROMPTS:
+        raise RequestError(f"`prompt` and `n` together ask for more than {MAX_PROMPTS} answers.", "prompt")
+    return [TokenPrompt(item) if isinstance(item, list) else TextPrompt(str(item)) for item in body.prompt]
+
+
+def _given_or(value: Number | None, default: Number) -> Number:
+    return default if value is None else value
+
+
+def _sampling(
+    body: Body, defaults: GenerationDefaults, logprobs: int | None, of_prompt: int | None
+) -> SamplingParams:
+    temperature = _given_or(body.temperature, defaults.temperature)
+    return SamplingParams(
+        seed=_given_or(body.seed, secrets.randbits(64)) % 2**64,
+        temperature=0.0 if temperature < _GREEDY_BELOW else temperature,
+        top_k=max(0, _given_or(body.top_k, defaults.top_k)),
+        top_p=_given_or(body.top_p, defaults.top_p),
+        min_p=_given_or(body.min_p, defaults.min_p),
+        repetition_penalty=_given_or(body.repetition_penalty, defaults.repetition_penalty),
+        presence_penalty=body.presence_penalty,
+        frequency_penalty=body.frequency_penalty,
+        logit_bias=tuple(body.logit_bias.items()),
+        min_tokens=body.min_tokens,
+        stop_token_ids=tuple(body.stop_token_ids),
+        logprobs=logprobs,
+        prompt_logprobs=of_prompt,
+    )
+
+
+def _text_options(body: Body, add_special_tokens: bool, echo: bool) -> TextOptions:
+    if body.truncate_prompt_tokens == 0:
+        raise RequestError(
+            "`truncate_prompt_tokens` must be positive, or -1 to fit.", "truncate_prompt_tokens"
+        )
+    return TextOptions(
+        add_special_tokens=add_special_tokens,
+        truncate_prompt_tokens=body.truncate_prompt_tokens,
+        echo=echo,
+        return_token_ids=body.return_token_ids,
+        skip_special_tokens=body.skip_special_tokens,
+        stop=tuple(filter(None, [body.stop] if isinstance(body.stop, str) else body.stop)),
+        include_stop_str_in_output=body.include_stop_str_in_output,
+    )
+
+
+def _request(
+    prefix: str,
+    body: Body,
+    prompts: list[Prompt],
+    sampling: SamplingParams,
+    text: TextOptions,
+    default_max: int | None,
+) -> Generate:
+    max_tokens = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
+    if max_tokens == 0 and not body.echo and body.prompt_logprobs is None:
+        raise RequestError(
+            "`max_tokens` must be at least 1, unless the prompt is echoed or scored.", "max_tokens"
+        )
+    if max_tokens is not None and body.min_tokens > max_tokens:
+        raise RequestError("`min_tokens` is more than `max_tokens`.", "min_tokens")
+    if body.best_of not in (None, body.n):
+        raise RequestError("`best_of` is supported only when it equals `n`.", "best_of")
+    return Generate(
+        request_id=f"{prefix}-{secrets.token_hex(16)}",
+        prompts=prompts,
+        n=body.n,
+        sampling=sampling,
+        text=text,
+        max_tokens=max_tokens,
+        default_max_tokens=default_max,
+        ignore_eos=body.ignore_eos,
+        priority=body.priority,
+        scope=Scope(salt=body.cache_salt),
+    )

@@ -1,0 +1,1 @@
+"""The bookkeeping of the KV cache. The tensors themselves belong to the worker."""

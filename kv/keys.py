@@ -1,0 +1,18 @@
+"""Block keys. A key names a block's content wherever it is stored, so a collision must be impossible."""
+
+from array import array
+
+import msgspec
+from blake3 import blake3
+
+BlockKey = bytes
+_TOKENS = b"T"  # leaves room for blocks that also cover an image or a sound
+
+
+def scope_key(model_key: BlockKey, tenant: str, salt: str) -> BlockKey:
+    """The parent of a sequence's first block. Nothing is shared between scopes."""
+    return blake3(msgspec.msgpack.encode((model_key, tenant, salt))).digest()
+
+
+def block_key(parent: BlockKey, token_ids: list[int]) -> BlockKey:
+    return blake3(parent + _TOKENS + array("i", token_ids).tobytes()).digest()

@@ -1,0 +1,74 @@
+"""The pool of KV blocks, and the index from keys to the blocks that hold them."""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+
+from greenroom.kv.keys import BlockKey
+
+
+class BlockPool:
+    """A block is in use, cached (unused but findable by its key), empty, or never yet touched."""
+
+    def __init__(self, num_blocks: int) -> None:
+        self.num_blocks = num_blocks
+        self._users: dict[int, int] = {}
+        self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._empty: list[int] = []
+        self._num_touched = 0
+        self._block_of: dict[BlockKey, int] = {}
+        self._key_of: dict[int, BlockKey] = {}
+
+    @property
+    def num_used(self) -> int:
+        return len(self._users)
+
+    @property
+    def num_free(self) -> int:
+        return self.num_blocks - len(self._users)
+
+    def find(self, keys: Iterable[BlockKey]) -> list[int]:
+        """The blocks of the longest run of known keys."""
+        blocks = []
+        for key in keys:
+            if (block := self._block_of.get(key)) is None:
+                break
+            blocks.append(block)
+        return blocks
+
+    def count_free(self, blocks: Iterable[int]) -> int:
+        return sum(block not in self._users for block in blocks)
+
+    def share(self, blocks: Iterable[int]) -> None:
+        for block in blocks:
+            self._cached.pop(block, None)
+            self._users[block] = self._users.get(block, 0) + 1
+
+    def allocate(self) -> int:
+        """Prefers memory that is already resident, and evicts only when there is nothing else."""
+        if self._empty:
+            block = self._empty.pop()
+        elif self._num_touched < self.num_blocks:
+            block = self._num_touched
+            self._num_touched += 1
+        else:
+            block, _ = self._cached.popitem(last=False)
+            del self._block_of[self._key_of.pop(block)]
+        self._users[block] = 1
+        return block
+
+    def publish(self, block: int, key: BlockKey) -> None:
+        """Makes a full block findable, unless another already holds the same content."""
+        if key not in self._block_of:
+            self._block_of[key] = block
+            self._key_of[block] = key
+
+    def release(self, blocks: Sequence[int]) -> None:
+        # Last first, so that a child, useless without its parent, is evicted before it.
+        for block in reversed(blocks):
+            self._users[block] -= 1
+            if self._users[block] == 0:
+                del self._users[block]
+                if block in self._key_of:
+                    self._cached[block] = None
+                else:
+                    self._empty.append(block)

@@ -1,0 +1,92 @@
+"""How many KV blocks to have, and so how long a sequence can be."""
+
+from dataclasses import dataclass
+
+from greenroom.spec.errors import SetupError
+from greenroom.spec.model_config import ModelConfig
+from greenroom.spec.options import FLOAT_BYTES, PAGE_TOKENS, BatchOptions, WorkerOptions
+from greenroom.spec.sizes import ceil_div, format_size, round_up
+
+DEFAULT_SHARE = 0.5  # of the memory that the model leaves, since the machine has other work too
+SHORTEST_USEFUL_CONTEXT = 256
+_PROCESS_BYTES = 100_000_000  # the other hosts, and one tensor in the midst of loading
+
+
+@dataclass(frozen=True)
+class CachePlan:
+    num_blocks: int
+    max_model_len: int
+    explanation: list[str]
+
+
+def kv_bytes_per_token(config: ModelConfig, kv_dtype: str) -> int:
+    values = (
+        2 * config.num_hidden_layers * config.num_key_value_heads * round_up(config.head_dim, PAGE_TOKENS)
+    )
+    return values * FLOAT_BYTES[kv_dtype]
+
+
+def working_bytes(config: ModelConfig, batch: BatchOptions) -> int:
+    """A generous bound on what a full step needs besides weights and KV."""
+    width = (8 * config.hidden_size + 3 * config.intermediate_size) * max(1, config.num_experts_per_tok)
+    return (
+        4 * (batch.max_num_batched_tokens * width + batch.max_output_rows * config.vocab_size)
+        + _PROCESS_BYTES
+    )
+
+
+def plan_cache(
+    config: ModelConfig,
+    options: WorkerOptions,
+    batch: BatchOptions,
+    kv_dtype: str,
+    weight_bytes: int,
+    free: int,
+) -> CachePlan:
+    wanted_len = options.max_model_len or config.max_position_embeddings
+    if wanted_len > config.max_position_embeddings:
+        raise SetupError(
+            f"--max-model-len {wanted_len} is more than the model's limit, {config.max_position_embeddings}.",
+            "Lower it, or leave it out.",
+        )
+    block_bytes = kv_bytes_per_token(config, kv_dtype) * batch.block_size
+    working = working_bytes(config, batch)
+    left = free - weight_bytes - working
+    budget = (
+        f"{format_size(free)} free, less {format_size(weight_bytes)} of weights "
+        f"and {format_size(working)} of working memory"
+    )
+    least_len = options.max_model_len or min(wanted_len, SHORTEST_USEFUL_CONTEXT)
+    least = ceil_div(least_len, batch.block_size) * block_bytes
+
+    if options.kv_cache_bytes is None:
+        most_useful = batch.max_num_seqs * ceil_div(wanted_len, batch.block_size) * block_bytes
+        size = max(least, min(int(left * DEFAULT_SHARE), most_useful))
+        reason = "enough for every slot" if size == most_useful else f"{DEFAULT_SHARE:.0%} of what is left"
+        reason = "the least that will do" if size == least else reason
+    else:
+        size, reason = options.kv_cache_bytes, "set by --kv-cache-size"
+        if size < (least if options.max_model_len else block_bytes):
+            raise SetupError(
+                f"--kv-cache-size {format_size(size)} is too small: "
+                f"{least_len} tokens need {format_size(least)}.",
+                "Raise it, or lower --max-model-len.",
+            )
+    if size > left:
+        raise SetupError(
+            f"Too little memory: {budget}, leaves no room for a KV cache of {format_size(size)}.",
+            "Free some, use --quantization or a smaller model, or lower --kv-cache-size or --max-model-len.",
+        )
+
+    num_blocks = size // block_bytes
+    tokens = num_blocks * batch.block_size
+    explanation = [
+        f"Memory: {budget}, leaves {format_size(left)}",
+        f"KV cache: {format_size(num_blocks * block_bytes)} ({reason}), touched only as it fills: "
+        f"{tokens:,} tokens of {kv_dtype} in {num_blocks:,} blocks",
+    ]
+    if tokens < wanted_len:
+        explanation.append(
+            f"The context is cut from {wanted_len:,} to the {tokens:,} tokens that the KV cache holds"
+        )
+    return CachePlan(num_blocks, min(wanted_len, tokens), explanation)

@@ -1,0 +1,59 @@
+"""The real scheduler and runner in one process, without actors."""
+
+from array import array
+from pathlib import Path
+
+import numpy as np
+
+from greenroom.actors.scheduler.scheduler import Scheduler
+from greenroom.kernels.backend import SequenceState
+from greenroom.spec.checkpoint import read_checkpoint
+from greenroom.spec.options import BatchOptions, WorkerOptions
+from greenroom.spec.sampling import SamplingParams
+from greenroom.workers.startup import start_runner
+
+
+class Engine:
+    def __init__(self, path, batch=None, backend_object=None, **options):
+        self.batch = batch or BatchOptions()
+        worker = WorkerOptions(**{"kv_cache_bytes": 64 << 20, "threads": 2} | options)
+        self.runner, self.cache = start_runner(
+            read_checkpoint(Path(path)), worker, self.batch, backend_object
+        )
+        self.scheduler = Scheduler(self.batch, self.cache)
+
+    def logits(self, tokens, chunk=100):
+        """The logits at every position, computed `chunk` tokens at a time. It overwrites the cache."""
+        blocks = array("i", reversed(range(len(tokens) // self.batch.block_size + 1)))
+        state = SequenceState(
+            array("i", tokens), [blocks], self.runner.backend.sampler(SamplingParams(), len(tokens))
+        )
+        rows = []
+        for start in range(0, len(tokens), chunk):
+            count = min(chunk, len(tokens) - start)
+            self.runner.executor.run([(state, start, count, count)])
+            rows.append(self.runner.executor.logits(count).copy())
+        return np.concatenate(rows)
+
+    def step(self):
+        step = self.scheduler.schedule()
+        return step and self.scheduler.confirm(self.runner.run(step))
+
+    def generate(self, submits):
+        """Each sequence's tokens, scores and prompt scores, by id."""
+        results = {submit.sequence_id: ([], [], []) for submit in submits}
+        for submit in submits:
+            self.scheduler.submit(submit)
+        while (outputs := self.step()) is not None:
+            for output in outputs:
+                new = (output.token_ids, output.scores, output.prompt_scores)
+                for so_far, more in zip(results[output.sequence_id], new, strict=True):
+                    so_far += more or []
+        return results
+
+
+def oracle_logits(model, tokens):
+    import torch
+
+    with torch.no_grad():
+        return model(torch.tensor([tokens])).logits[0].float().numpy()

@@ -1,0 +1,81 @@
+"""Every family against transformers, on both back ends."""
+
+import random
+
+import numpy as np
+import pytest
+
+from support.checkpoints import VOCAB_SIZE, write_checkpoint
+from support.engine import Engine, oracle_logits
+
+TOKENS = random.Random(0).choices(range(VOCAB_SIZE), k=300)  # more than one attention segment
+
+
+def rope(**parameters):
+    return {"rope_parameters": {"rope_theta": 5000.0, **parameters}}
+
+
+TRAINED = {"original_max_position_embeddings": 128}
+CASES = {
+    "llama": ("llama", {}),
+    "llama-tied-bf16": ("llama", {"tie_word_embeddings": True, "dtype": "bfloat16"}),
+    "llama-sharded-f16": ("llama", {"shard_size": "100KB", "dtype": "float16"}),
+    "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "llama-odd-sizes": ("llama", {"hidden_size": 60, "intermediate_size": 77, "num_key_value_heads": 6}),
+    "llama-wide-heads": ("llama", {"head_dim": 80, "num_key_value_heads": 1}),
+    "llama-linear": ("llama", rope(rope_type="linear", factor=4.0)),
+    "llama-3": (
+        "llama",
+        rope(rope_type="llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **TRAINED),
+    ),
+    "llama-yarn": ("llama", rope(rope_type="yarn", factor=32.0, **TRAINED)),
+    "mistral-window": ("mistral", {"sliding_window": 21}),
+    "mistral": ("mistral", {"sliding_window": None}),
+    "qwen2": ("qwen2", {}),
+    "qwen2-window": ("qwen2", {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}),
+    "qwen3": ("qwen3", {}),
+    "granitemoe": ("granitemoe", {}),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_logits_match_transformers(case, tmp_path):
+    family, overrides = CASES[case]
+    expected = oracle_logits(write_checkpoint(tmp_path, family, **overrides), TOKENS)
+    for backend, chunk in (("cpu", 100), ("cpu", 1), ("reference", 37)):
+        logits = Engine(tmp_path, backend=backend, kv_cache_dtype="float32").logits(TOKENS, chunk)
+        assert np.abs(logits - expected).max() < 1e-3, (backend, chunk)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_smollm_matches_transformers(smol, backend):
+    import transformers
+
+    text = "The lighthouse keeper counted 1,204 ships in May, and wrote each name in a green book. " * 12
+    tokens = transformers.AutoTokenizer.from_pretrained(smol).encode(text)
+    expected = oracle_logits(transformers.AutoModelForCausalLM.from_pretrained(smol, dtype="float32"), tokens)
+    error = np.abs(Engine(smol, backend=backend, kv_cache_dtype="float32").logits(tokens) - expected).max()
+    print(f"largest error over {len(tokens)} positions: {error:.2e}")
+    assert error < 1e-3
+
+
+@pytest.mark.parametrize("family", ["llama", "granitemoe"])
+@pytest.mark.parametrize(
+    ("options", "tolerance"),
+    [
+        ({"kv_cache_dtype": "float16"}, 0.002),
+        ({"kv_cache_dtype": "bfloat16"}, 0.01),
+        ({"dtype": "bfloat16"}, 0.002),
+        # The native kernels also round activations to 8 bits, and the reference does not.
+        ({"quantization": "q8_0"}, 0.06),
+        ({"quantization": "q4_0"}, 0.06),
+    ],
+    ids=str,
+)
+def test_narrow_formats_agree_between_back_ends(family, options, tolerance, tmp_path):
+    write_checkpoint(tmp_path, family)
+    native, reference = (
+        Engine(tmp_path, backend=name, **options).logits(TOKENS) for name in ("cpu", "reference")
+    )
+    assert np.abs(native - reference).mean() < tolerance * reference.std()
+    assert not np.array_equal(native, Engine(tmp_path).logits(TOKENS)), "the option did nothing"

@@ -1,0 +1,1 @@
+"""Actors, the messages between them, and the links that carry those between hosts."""

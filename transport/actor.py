@@ -1,0 +1,62 @@
+"""An actor is private state and a `handle`. It sends to names and never waits for a reply."""
+
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+
+@dataclass(frozen=True)
+class PeerUp:
+    """Another actor can now be sent to. It may be a new incarnation that remembers nothing."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class PeerDown:
+    """Another actor is gone, with its state and any message on the way to it."""
+
+    name: str
+
+
+class Runtime(Protocol):
+    """What a host does for one of its actors."""
+
+    def send(self, to: str, message: object) -> None:
+        """Messages to one actor arrive in order, and are dropped if it is down. Never change one."""
+
+    def post(self, message: object, delay_s: float = 0.0) -> None:
+        """Sends to the actor itself: after the delay, and after every message already waiting."""
+
+    def run_job(self, job: Callable[[], object], reply_to: str | None = None) -> None:
+        """Runs jobs in order on the actor's own thread. Each result is sent on as a message."""
+
+    def ready(self) -> None:
+        """Says that the actor has started. It hears of no peer before this."""
+
+    def listener(self) -> socket.socket:
+        """The server's port. The launcher holds it, so it stays open across a restart."""
+
+
+class Actor:
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+        self.send = runtime.send
+        self.post = runtime.post
+        self.run_job = runtime.run_job
+        self.ready = runtime.ready
+
+    async def start(self) -> None:
+        self.ready()
+
+    def handle(self, message: object) -> None:
+        """Must return quickly, since it shares a thread with the host's other actors.
+
+        An exception ends the host, and the supervisor starts it afresh.
+        """
+        raise NotImplementedError
+
+    def progress(self) -> int | None:
+        """A count that grows while a job is healthy, or None if jobs are not to be watched."""
+        return None

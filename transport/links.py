@@ -1,0 +1,158 @@
+"""ZeroMQ links between hosts: one inbox a host, and one numbered PUSH link to each peer."""
+
+import asyncio
+import functools
+import logging
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+import zmq
+
+from greenroom.transport.messages import PROTOCOL_VERSION, WIRE_MESSAGES
+
+log = logging.getLogger(__name__)
+
+MAX_MESSAGE_BYTES = 256 << 20
+MAX_QUEUED_MESSAGES = 100_000  # a peer this far behind loses messages, and notices the gap
+_EVENTS, _READABLE, _NO_WAIT = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK)
+
+
+class Envelope(msgspec.Struct, array_like=True, gc=False):
+    version: int
+    sender: str
+    sender_incarnation: int
+    receiver_incarnation: int
+    sequence: int
+    to: str
+    body: msgspec.Raw
+
+
+@dataclass
+class _Peer:
+    incarnation: int
+    socket: "zmq.Socket[bytes] | None" = None  # opened by the first send
+    alive: bool = True
+    num_sent: int = 0
+    num_received: int = 0
+
+
+def inbox_address(folder: Path, host: str, incarnation: int) -> str:
+    return f"ipc://{folder}/{host}.{incarnation}"
+
+
+class Links:
+    """`deliver(actor, message)` gets what arrives, and `broken(host)` is told of a lost message."""
+
+    def __init__(
+        self,
+        folder: Path,
+        host: str,
+        incarnation: int,
+        deliver: Callable[[str, object], None],
+        broken: Callable[[str], None],
+    ) -> None:
+        self._folder = folder
+        self._host = host
+        self._incarnation = incarnation
+        self._deliver = deliver
+        self._broken = broken
+        self._peers: dict[str, _Peer] = {}
+        self._early: list[Envelope] = []
+        self._encode = msgspec.msgpack.Encoder().encode
+        self._open = msgspec.msgpack.Decoder(Envelope).decode
+        self._decode = msgspec.msgpack.Decoder(functools.reduce(operator.or_, WIRE_MESSAGES)).decode
+        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        self._context.setsockopt(zmq.LINGER, 0)
+        self._inbox = self._context.socket(zmq.PULL)
+        self._inbox.setsockopt(zmq.MAXMSGSIZE, MAX_MESSAGE_BYTES)
+        self._inbox.bind(inbox_address(folder, host, incarnation))
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(self._inbox.fileno(), self._receive)
+        self._loop.call_soon(self._receive)
+
+    def connect(self, host: str, incarnation: int) -> None:
+        """Makes this the host's current incarnation."""
+        if host in self._peers and self._peers[host].incarnation == incarnation:
+            return
+        self.disconnect(host)
+        self._peers[host] = _Peer(incarnation)
+        early, self._early = self._early, []
+        for envelope in early:
+            self._accept(envelope)
+
+    def disconnect(self, host: str) -> None:
+        if peer := self._peers.get(host):
+            peer.alive = False
+            if peer.socket is not None:
+                peer.socket.close()
+
+    def send(self, host: str, to: str, message: object) -> None:
+        """Never blocks."""
+        peer = self._peers.get(host)
+        if peer is None or not peer.alive:
+            return
+        if peer.socket is None:
+            peer.socket = self._context.socket(zmq.PUSH)
+            peer.socket.setsockopt(zmq.SNDHWM, MAX_QUEUED_MESSAGES)
+            peer.socket.setsockopt(zmq.RECONNECT_IVL, 20)
+            peer.socket.connect(inbox_address(self._folder, host, peer.incarnation))
+        # An Envelope, but with the body encoded in the same pass.
+        fields = (
+            PROTOCOL_VERSION,
+            self._host,
+            self._incarnation,
+            peer.incarnation,
+            peer.num_sent,
+            to,
+            message,
+        )
+        peer.num_sent += 1
+        try:
+            peer.socket.send(self._encode(fields), _NO_WAIT)
+        except zmq.Again:
+            log.warning("Dropped a message to host %s, which is not reading", host)
+
+    def close(self) -> None:
+        self._loop.remove_reader(self._inbox.fileno())
+        self._context.destroy()
+
+    def _receive(self) -> None:
+        # The descriptor signals an edge, so the socket must be read until it is empty.
+        while not self._inbox.closed and self._inbox.get(_EVENTS) == _READABLE:
+            try:
+                envelope = self._open(self._inbox.recv())
+            except msgspec.DecodeError as error:
+                log.warning("Ignored a malformed frame: %s", error)
+            else:
+                self._accept(envelope)
+
+    def _accept(self, envelope: Envelope) -> None:
+        if envelope.version != PROTOCOL_VERSION:
+            log.warning(
+                "Ignored a message in protocol version %d, not %d", envelope.version, PROTOCOL_VERSION
+            )
+            return
+        if envelope.receiver_incarnation != self._incarnation:
+            return
+        peer = self._peers.get(envelope.sender)
+        if peer is None or envelope.sender_incarnation > peer.incarnation:
+            # The sender heard of this host before this host heard of the sender.
+            if len(self._early) < MAX_QUEUED_MESSAGES:
+                self._early.append(envelope)
+            return
+        if envelope.sender_incarnation < peer.incarnation or not peer.alive:
+            return
+        try:
+            message = self._decode(envelope.body)
+        except msgspec.DecodeError as error:
+            log.warning("Could not read a message from host %s: %s", envelope.sender, error)
+            message = None
+        if message is None or envelope.sequence != peer.num_received:
+            self.disconnect(envelope.sender)
+            self._broken(envelope.sender)
+            return
+        peer.num_received += 1
+        self._deliver(envelope.to, message)

@@ -1,0 +1,277 @@
+"""Every message that can cross between hosts, in the order in which a request meets them.
+
+    gateway --Generate--> tokenizer --Submit--> router --Submit--> scheduler --Step--> worker
+    gateway <--Deltas---- tokenizer <-Outputs-- router <-Outputs-- scheduler <-StepResult--
+
+A request is what a client asks for. It becomes one sequence for each prompt and choice.
+"""
+
+from typing import Literal
+
+import msgspec
+
+from greenroom.spec.sampling import SamplingParams, TokenScores
+
+PROTOCOL_VERSION = 1
+
+FinishReason = Literal["stop", "length"]
+
+
+class Record(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    """A part of a message."""
+
+
+class Message(msgspec.Struct, frozen=True, array_like=True, gc=False, tag=True):
+    pass
+
+
+# Gateway to tokenizer
+
+
+class TextPrompt(Record, frozen=True, tag=True):
+    text: str
+
+
+class TokenPrompt(Record, frozen=True, tag=True):
+    token_ids: list[int]
+
+
+class ChatPrompt(Record, frozen=True, tag=True):
+    variables: bytes  # the template's, as JSON, since a client's values need not fit in MessagePack
+    continue_final_message: bool = False
+
+
+Prompt = TextPrompt | TokenPrompt | ChatPrompt
+
+
+class Scope(Record, frozen=True):
+    """Whose request this is. Nothing remembered in one scope is used in another."""
+
+    tenant: str = ""
+    salt: str = ""
+
+
+class TextOptions(Record, frozen=True):
+    add_special_tokens: bool = True
+    truncate_prompt_tokens: int | None = None
+    echo: bool = False
+    return_token_ids: bool = False
+    skip_special_tokens: bool = True
+    stop: tuple[str, ...] = ()
+    include_stop_str_in_output: bool = False
+
+
+class Generate(Message, frozen=True):
+    """The one internal request, which every API dialect translates to."""
+
+    request_id: str
+    prompts: list[Prompt]
+    n: int
+    sampling: SamplingParams
+    text: TextOptions
+    max_tokens: int | None  # refused if the context has no room for it
+    default_max_tokens: int | None  # used without `max_tokens`, as far as there is room
+    ignore_eos: bool = False
+    priority: int = 0
+    scope: Scope = Scope()
+
+
+Action = Literal["abort", "hold", "resume"]
+
+
+class ControlRequest(Message, frozen=True):
+    request_id: str
+    action: Action
+
+
+# Tokenizer to router, and router to scheduler
+
+
+class Submit(Message, frozen=True):
+    sequence_id: int
+    token_ids: list[int]
+    sampling: SamplingParams
+    max_tokens: int
+    priority: int = 0
+    scope: Scope = Scope()
+
+
+class ControlSequence(Message, frozen=True):
+    sequence_id: int
+    action: Action
+
+
+# Between scheduler and worker
+
+
+class CacheInfo(Record, frozen=True):
+    num_blocks: int
+    block_size: int
+    dtype: str
+    max_model_len: int
+    model_key: bytes  # covers the weights' content and the numerics id
+
+
+class WorkerReady(Message, frozen=True):
+    cache: CacheInfo
+
+
+class Admission(Record, frozen=True):
+    """A sequence takes over a slot, with every token known so far."""
+
+    slot: int
+    token_ids: list[int]
+    prompt_length: int
+    sampling: SamplingParams
+
+
+class TableUpdate(Record, frozen=True):
+    """Replaces a slot's block table in one cache group, from entry `first` on."""
+
+    slot: int
+    group: int
+    first: int
+    block_ids: list[int]
+
+
+class Step(Message, frozen=True):
+    """Carries only what the worker does not yet know."""
+
+    number: int
+    admissions: list[Admission]
+    table_updates: list[TableUpdate]
+    spans: list[tuple[int, int, int, int]]  # slot, first position, positions, output rows
+
+
+class StepResult(Message, frozen=True):
+    number: int
+    token_ids: list[int]  # one for each output row
+    scores: dict[int, TokenScores]  # by output row
+
+
+# Scheduler to router, and router to tokenizer
+
+
+class Admitted(Record, frozen=True):
+    """Comes with a sequence's first generated output."""
+
+    cached_tokens: int
+    queued_s: float
+
+
+class Output(Record, frozen=True):
+    sequence_id: int
+    first_index: int  # how many tokens were generated before these
+    token_ids: list[int]
+    finish_reason: FinishReason | None = None
+    scores: list[TokenScores] | None = None
+    prompt_scores: list[TokenScores] | None = None  # of the next prompt tokens, from the second on
+    admitted: Admitted | None = None
+
+
+class EngineStats(Record, frozen=True):
+    num_running: int
+    num_waiting: int
+    kv_usage: float
+    # Since the last report:
+    prefix_queries: int
+    prefix_hits: int
+    preemptions: int
+
+
+class Outputs(Message, frozen=True):
+    outputs: list[Output]
+    stats: EngineStats
+
+
+class Availability(Message, frozen=True):
+    """Passed from the scheduler towards the gateway. With no cache, every sequence is lost."""
+
+    cache: CacheInfo | None
+
+
+# Tokenizer to gateway
+
+
+class EncodedPrompt(Record, frozen=True):
+    num_tokens: int
+    token_ids: list[int] | None  # if asked for
+    text: str | None  # if echoed
+
+
+class Accepted(Message, frozen=True):
+    request_id: str
+    prompts: list[EncodedPrompt]
+
+
+class Failed(Message, frozen=True):
+    """Ends a request. Otherwise it ends with the last of its choices, or when it is aborted."""
+
+    request_id: str
+    status: int
+    message: str
+    param: str | None = None
+
+
+class ScoredToken(Record, frozen=True):
+    id: int
+    piece: bytes
+    logprob: float | None = None  # None for a prompt's first token
+    rank: int | None = None
+    alternatives: "tuple[ScoredToken, ...]" = ()
+
+
+class Delta(Record, frozen=True):
+    request_id: str
+    index: int  # prompt * n + choice
+    text: str
+    token_ids: list[int]
+    finish_reason: FinishReason | None = None
+    stop_reason: str | int | None = None
+    logprobs: list[ScoredToken] | None = None
+    prompt_logprobs: list[ScoredToken] | None = None
+    admitted: Admitted | None = None
+
+
+class Deltas(Message, frozen=True):
+    deltas: list[Delta]
+    stats: EngineStats
+
+
+# Between the supervisor and the hosts
+
+HostState = Literal["starting", "running", "restarting"]
+
+
+class HostStatus(Record, frozen=True):
+    incarnation: int
+    state: HostState
+    pid: int | None
+    restarts: int
+
+
+class Roster(Message, frozen=True):
+    hosts: dict[str, HostStatus]
+
+
+class Heartbeat(Message, frozen=True):
+    host: str
+    ready: bool
+    progressing: bool
+
+
+class Terminated(Message, frozen=True):
+    """A host got SIGTERM. Only the supervisor knows whether the whole server is stopping."""
+
+    host: str
+
+
+class Drain(Message, frozen=True):
+    pass
+
+
+class Drained(Message, frozen=True):
+    pass
+
+
+WIRE_MESSAGES = tuple(Message.__subclasses__())

@@ -1,0 +1,1 @@
+"""From the files of a checkpoint to matrices on a back end."""

@@ -1,0 +1,18 @@
+"""The models, each written once against the ops interface."""
+
+from collections.abc import Callable
+
+from greenroom.kernels.backend import Forward
+from greenroom.spec.model_config import ModelConfig
+from greenroom.workers.loading.weights import Weights
+from greenroom.workers.models.granite_moe import granite_moe
+from greenroom.workers.models.llama import Llama
+
+# Mistral and the Qwens differ from Llama only in what their configurations switch on.
+MODELS: dict[str, Callable[[ModelConfig, Weights], Forward]] = {
+    "llama": Llama,
+    "mistral": Llama,
+    "qwen2": Llama,
+    "qwen3": Llama,
+    "granitemoe": granite_moe,
+}

@@ -1,0 +1,88 @@
+"""The Llama decoder: pre-norm blocks of grouped-query attention and a gated MLP."""
+
+from collections.abc import Callable
+
+from greenroom.kernels.ops import AttentionLayer, Ops, Tensor
+from greenroom.spec.model_config import ModelConfig
+from greenroom.workers.loading.weights import Weights
+from greenroom.workers.models.rope import rope_frequencies
+
+Block = Callable[[Ops, Tensor], Tensor]
+
+
+class RmsNorm:
+    def __init__(self, config: ModelConfig, weights: Weights, name: str, size: int | None = None) -> None:
+        self.weight = weights.vector(f"{name}.weight", size or config.hidden_size)
+        self.epsilon = config.rms_norm_eps
+
+    def __call__(self, ops: Ops, x: Tensor) -> Tensor:
+        return ops.rms_norm(x, self.weight, self.epsilon)
+
+
+class Attention:
+    def __init__(self, config: ModelConfig, weights: Weights, index: int) -> None:
+        heads, kv_heads, dim = config.num_attention_heads, config.num_key_value_heads, config.head_dim
+        name, hidden = f"model.layers.{index}.self_attn", config.hidden_size
+        self.layer = AttentionLayer(
+            index, heads, kv_heads, dim, config.attention_multiplier, config.windows[index]
+        )
+        self.norm = RmsNorm(config, weights, f"model.layers.{index}.input_layernorm")
+        self.qkv = [
+            weights.matrix(f"{name}.{part}_proj", count * dim, hidden, bias=config.qkv_bias)
+            for part, count in (("q", heads), ("k", kv_heads), ("v", kv_heads))
+        ]
+        self.head_norms = [
+            RmsNorm(config, weights, f"{name}.{part}_norm", dim) for part in "qk" if config.qk_norm
+        ]
+        self.output = weights.matrix(f"{name}.o_proj", hidden, heads * dim, bias=config.output_bias)
+        self.residual_scale = config.residual_multiplier
+
+    def __call__(self, ops: Ops, x: Tensor, rotation: Tensor) -> Tensor:
+        q, k, v = ops.linears(self.norm(ops, x), self.qkv)
+        if self.head_norms:
+            q, k = self.head_norms[0](ops, q), self.head_norms[1](ops, k)
+        mixed = ops.attention(q, k, v, rotation, self.layer)
+        return ops.linear(mixed, self.output, self.residual_scale, add_to=x)
+
+
+class Mlp:
+    def __init__(self, config: ModelConfig, weights: Weights, layer: str) -> None:
+        hidden, inner, bias = config.hidden_size, config.intermediate_size, config.mlp_bias
+        self.norm = RmsNorm(config, weights, f"{layer}.post_attention_layernorm")
+        self.gate = weights.matrix(f"{layer}.mlp.gate_proj", inner, hidden, bias=bias)
+        self.up = weights.matrix(f"{layer}.mlp.up_proj", inner, hidden, bias=bias)
+        self.down = weights.matrix(f"{layer}.mlp.down_proj", hidden, inner, bias=bias)
+        self.residual_scale = config.residual_multiplier
+
+    def __call__(self, ops: Ops, x: Tensor) -> Tensor:
+        inner = ops.swiglu(self.norm(ops, x), self.gate, self.up)
+        return ops.linear(inner, self.down, self.residual_scale, add_to=x)
+
+
+class Llama:
+    def __init__(
+        self,
+        config: ModelConfig,
+        weights: Weights,
+        feed_forward: Callable[[ModelConfig, Weights, str], Block] = Mlp,
+    ) -> None:
+        self.config = config
+        shape = (config.vocab_size, config.hidden_size)
+        self.embedding = weights.matrix("model.embed_tokens", *shape)
+        self.layers = [
+            (Attention(config, weights, index), feed_forward(config, weights, f"model.layers.{index}"))
+            for index in range(config.num_hidden_layers)
+        ]
+        self.norm = RmsNorm(config, weights, "model.norm")
+        self.head = self.embedding if config.tie_word_embeddings else weights.matrix("lm_head", *shape)
+        self.rope = rope_frequencies(config)
+
+    def __call__(self, ops: Ops) -> Tensor:
+        x = ops.embed(self.embedding, self.config.embedding_multiplier)
+        rotation = ops.rotation(*self.rope)
+        for attention, feed_forward in self.layers:
+            x = attention(ops, x, rotation)
+            if attention is self.layers[-1][0]:
+                x = ops.output_rows(x)  # the other rows have now left all their keys and values
+            x = feed_forward(ops, x)
+        return ops.linear(self.norm(ops, x), self.head, 1 / self.config.logits_scaling)

@@ -1,0 +1,59 @@
+"""Brings a model up: chooses the back end, plans the memory, loads the weights, records the ops."""
+
+import logging
+import time
+
+import blake3
+import msgspec
+
+from greenroom.kernels.backend import Backend, Capacity, open_backend
+from greenroom.kv.sizing import plan_cache
+from greenroom.spec.checkpoint import Checkpoint
+from greenroom.spec.machine import free_memory, usable_cores
+from greenroom.spec.options import FLOAT_BYTES, BatchOptions, WorkerOptions
+from greenroom.transport.messages import CacheInfo
+from greenroom.workers.loading.digest import weights_digest
+from greenroom.workers.loading.safetensors import SafetensorsSource
+from greenroom.workers.loading.weights import Weights
+from greenroom.workers.models import MODELS
+from greenroom.workers.runner import Runner
+
+log = logging.getLogger(__name__)
+
+
+def start_runner(
+    checkpoint: Checkpoint, options: WorkerOptions, batch: BatchOptions, backend: Backend | None = None
+) -> tuple[Runner, CacheInfo]:
+    began = time.perf_counter()
+    config, threads = checkpoint.config, options.threads or usable_cores()
+    backend = backend or open_backend(options.backend, threads)
+    log.info("Back end: %s", backend.description)
+
+    source = SafetensorsSource(checkpoint.tensors)
+    census = source.census()
+    loaded_as = {
+        stored: (options.quantization or options.dtype or stored) if stored in FLOAT_BYTES else stored
+        for stored in census
+    }
+    weight_bytes = sum(
+        count * backend.bytes_per_weight(loaded_as[stored]) for stored, count in census.items()
+    )
+    main_format = loaded_as[census.most_common(1)[0][0]] if census else "float32"
+    kv_dtype = options.kv_cache_dtype or ("float32" if main_format == "float32" else "float16")
+    plan = plan_cache(config, options, batch, kv_dtype, int(weight_bytes), free_memory())
+    for line in plan.explanation:
+        log.info("%s", line)
+
+    model = MODELS[config.family](config, Weights(source, backend, options.dtype, options.quantization))
+    capacity = Capacity(
+        batch.max_num_batched_tokens, batch.max_output_rows, plan.num_blocks, batch.block_size, kv_dtype
+    )
+    runner = Runner(backend, backend.compile(model, capacity))
+
+    numerics = f"{backend.numerics}/{options.quantization or options.dtype or 'stored'}/kv-{kv_dtype}"
+    identity = msgspec.msgpack.encode((weights_digest(checkpoint, threads), config, numerics))
+    log.info(
+        "Loaded %s weights in %.1f s; numerics id %s", main_format, time.perf_counter() - began, numerics
+    )
+    root_key = blake3.blake3(identity).digest()
+    return runner, CacheInfo(plan.num_blocks, batch.block_size, kv_dtype, plan.max_model_len, root_key)
