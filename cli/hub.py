@@ -2,12 +2,15 @@
 
 import contextlib
 import logging
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from greenroom.spec.checkpoint import Checkpoint, read_checkpoint, read_model_config
 from greenroom.spec.errors import SetupError
+from greenroom.spec.gguf_checkpoint import read_gguf_checkpoint
+from greenroom.spec.gguf_header import part_names
 from greenroom.spec.safetensors_index import INDEX_FILE, weight_file_names
 
 log = logging.getLogger(__name__)
@@ -27,18 +30,43 @@ _SMALL_FILES = [
 
 def find_checkpoint(model: str, revision: str | None = None) -> Checkpoint:
     path = Path(model).expanduser()
-    if path.is_dir():
+    if os.path.exists(path):  # noqa: PTH110 (pathlib raises on a name that is too long)
         if revision:
-            raise SetupError(f"{model} is a folder, which has no revisions.", "Leave out --revision.")
-        return read_checkpoint(path.resolve())
-    if path.exists() or not _HUB_ID.fullmatch(model):
+            raise SetupError(f"{model} is on this machine, so it has no revisions.", "Leave out --revision.")
+        # A file's links are not followed: the parts of a split model find each other by name.
+        return read_checkpoint(path.resolve()) if path.is_dir() else read_gguf_checkpoint(path.absolute())
+    repo, colon, file = model.partition(":")
+    if not _HUB_ID.fullmatch(repo) or (repo.endswith(".gguf") and not colon):
         raise SetupError(
-            f"{model!r} is neither a folder nor a Hugging Face model id.",
-            "Give a model's folder, or an id such as HuggingFaceTB/SmolLM2-360M-Instruct.",
+            f"{model!r} is neither a folder, a file nor a Hugging Face model id.",
+            "Give a model's folder, a GGUF file, an id such as HuggingFaceTB/SmolLM2-360M-Instruct, "
+            "or ID:FILE.gguf.",
         )
-    with _hub_errors(model):
-        folder = _cached(model, revision) or _download(model, revision)
-    return read_checkpoint(folder)
+    with _hub_errors(repo):
+        path = _gguf_file(repo, file, revision) if colon else _folder(repo, revision)
+    return read_gguf_checkpoint(path) if colon else read_checkpoint(path)
+
+
+def _gguf_file(repo: str, file: str, revision: str | None) -> Path:
+    from huggingface_hub import hf_hub_download, list_repo_files, try_to_load_from_cache
+
+    names = part_names(file)
+    cached = [try_to_load_from_cache(repo, name, revision=revision) for name in names]
+    if file.endswith(".gguf") and all(isinstance(path, str) for path in cached):
+        return Path(str(cached[0]))
+    offered = sorted(name for name in list_repo_files(repo, revision=revision) if name.endswith(".gguf"))
+    if file not in offered:
+        raise SetupError(
+            f"{repo} has no GGUF file {file!r}.",
+            f"Use one of: {', '.join(offered)}." if offered else f"It has none at all. Give {repo} alone.",
+        )
+    log.info("Downloading %s from %s", file, repo)
+    paths = [hf_hub_download(repo, name, revision=revision) for name in names]
+    return Path(paths[0])
+
+
+def _folder(model: str, revision: str | None) -> Path:
+    return _cached(model, revision) or _download(model, revision)
 
 
 def _cached(model: str, revision: str | None) -> Path | None:
@@ -76,7 +104,8 @@ def _hub_errors(model: str) -> Iterator[None]:
         if status in (401, 403, 404):
             raise SetupError(
                 f"{model!r} is not a folder, and the Hugging Face hub has no such model (HTTP {status}).",
-                "Check the spelling and any --revision. For a gated or private model, set HF_TOKEN.",
+                "Check the spelling and any --revision. For a gated or private model, set HF_TOKEN. "
+                "For a repository of GGUF files, name one: ID:FILE.gguf.",
             ) from None
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
         raise SetupError(

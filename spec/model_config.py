@@ -25,6 +25,8 @@ class RopeConfig(msgspec.Struct, frozen=True):
     attention_factor: float | None = None
     mscale: float | None = None
     mscale_all_dim: float | None = None
+    # Of each pair's frequency. GGUF files keep Llama 3's scaling in this form.
+    divisors: tuple[Annotated[float, msgspec.Meta(gt=0)], ...] | None = None
 
 
 class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):

@@ -7,6 +7,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from greenroom.actors.tokenizer.gguf_vocabulary import read_gguf_tokenizer
 from greenroom.spec.errors import SetupError
 from greenroom.spec.text_files import read_json_object, read_text
 
@@ -74,7 +75,12 @@ class Vocabulary:
         return str(self._decoder.decode(tokens)) if self._decoder else " ".join(tokens)
 
 
-def load_vocabulary(folder: Path) -> Vocabulary:
+def load_vocabulary(path: Path) -> Vocabulary:
+    """From a GGUF file or a model's folder."""
+    return Vocabulary(*read_gguf_tokenizer(path)) if path.is_file() else _load_folder(path)
+
+
+def _load_folder(folder: Path) -> Vocabulary:
     path = folder / "tokenizer.json"
     cure = (
         "Download it, or save one with transformers: AutoTokenizer.from_pretrained(...).save_pretrained(...)."

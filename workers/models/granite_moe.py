@@ -5,22 +5,26 @@ from greenroom.spec.model_config import ModelConfig
 from greenroom.workers.loading.weights import Weights
 from greenroom.workers.models.llama import Llama, RmsNorm
 
-# The router, the stacked gate and up matrices, and the stacked down matrices.
-_PUBLISHED_NAMES = ("router.layer.weight", "input_linear.weight", "output_linear.weight")
-_TRANSFORMERS_NAMES = ("router.weight", "experts.gate_up_proj", "experts.down_proj")
+# The router and the stacks of gate, up and down matrices: as published, from transformers, and from GGUF.
+_NAMINGS = (
+    ("router.layer.weight", "input_linear.weight", "input_linear.weight", "output_linear.weight"),
+    ("router.weight", "experts.gate_up_proj", "experts.gate_up_proj", "experts.down_proj"),
+    ("router.weight", "gate_proj.weight", "up_proj.weight", "down_proj.weight"),
+)
 
 
 class Experts:
     def __init__(self, config: ModelConfig, weights: Weights, layer: str) -> None:
         count, hidden, inner = config.num_local_experts, config.hidden_size, config.intermediate_size
         prefix = f"{layer}.block_sparse_moe."
-        names = _TRANSFORMERS_NAMES if prefix + _TRANSFORMERS_NAMES[0] in weights else _PUBLISHED_NAMES
-        router, gate_up, down = (prefix + name for name in names)
+        names = next((names for names in _NAMINGS if prefix + names[1] in weights), _NAMINGS[0])
+        router, gate, up, down = (prefix + name for name in names)
         self.norm = RmsNorm(config, weights, f"{layer}.post_attention_layernorm")
         self.router = weights.exact_matrix(router, count, hidden)
+        height = 2 * inner if gate == up else inner  # in a shared stack, the gate's rows come first
         gates, ups = (
-            weights.slices(gate_up, (count, 2 * inner, hidden), [(expert, rows) for expert in range(count)])
-            for rows in (slice(inner), slice(inner, None))
+            weights.slices(name, (count, height, hidden), [(expert, rows) for expert in range(count)])
+            for name, rows in ((gate, slice(inner)), (up, slice(-inner, None)))
         )
         downs = weights.slices(down, (count, hidden, inner), list(range(count)))
         self.experts = list(map(GatedMlp, gates, ups, downs))

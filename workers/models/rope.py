@@ -28,6 +28,8 @@ def rope_frequencies(config: ModelConfig) -> tuple[Array, float]:
     elif rope.rope_type == "yarn":
         slowed, length = _yarn_share(rope, dim, trained), _yarn_length(rope, factor)
     scaled = frequencies / factor * slowed + frequencies * (1 - slowed)
+    if rope.divisors:
+        scaled = scaled / np.array(rope.divisors, np.float32)
     return scaled.astype(np.float32), length
 
 
