@@ -7,6 +7,7 @@ import msgspec
 
 from greenroom.spec.errors import SetupError
 from greenroom.spec.model_config import ModelConfig, parse_model_config
+from greenroom.spec.quantization import Quantization, parse_quantization
 from greenroom.spec.safetensors_index import TensorInfo, index_safetensors
 from greenroom.spec.text_files import read_json_object
 
@@ -28,6 +29,8 @@ class Checkpoint(msgspec.Struct, frozen=True):
     tensors: dict[str, TensorInfo]
     eos_token_ids: tuple[int, ...] = ()
     defaults: GenerationDefaults = GenerationDefaults()
+    format: str = "safetensors"  # which reader of tensors it needs
+    quantization: Quantization | None = None  # of the format "quantized"
 
 
 def read_model_config(folder: Path) -> ModelConfig:
@@ -35,23 +38,31 @@ def read_model_config(folder: Path) -> ModelConfig:
     if not path.exists():
         raise SetupError(f"{folder} has no config.json.", "Name a folder that holds a Hugging Face model.")
     raw = read_json_object(path)
-    if raw.get("quantization_config"):
-        raise SetupError(f"{folder} is already quantised.", "Use the 16-bit model with --quantization.")
+    parse_quantization(raw, str(path))  # refuses what cannot run, before any weights are fetched
     return parse_model_config(raw, str(path))
 
 
 def read_checkpoint(folder: Path) -> Checkpoint:
     config = read_model_config(folder)
+    raw = read_json_object(folder / "config.json")
     generation_path = folder / "generation_config.json"
     generation = read_json_object(generation_path, optional=True)
     try:
-        eos = _eos_ids(generation) + _eos_ids(read_json_object(folder / "config.json"))
+        eos = _eos_ids(generation) + _eos_ids(raw)
         given = {key: value for key, value in generation.items() if value is not None}
         defaults = msgspec.convert(given, GenerationDefaults)
     except msgspec.ValidationError as error:
         raise SetupError(f"{generation_path} is not usable: {error}.", "Correct that value.") from None
     eos_token_ids = tuple(sorted({token for token in eos if 0 <= token < config.vocab_size}))
-    return Checkpoint(str(folder), config, index_safetensors(folder), eos_token_ids, defaults)
+    tensors = index_safetensors(folder)
+    quantization = parse_quantization(raw, str(folder / "config.json"))
+    if quantization is None and any(name.endswith((".qweight", ".weight_scale")) for name in tensors):
+        raise SetupError(
+            f"{folder} holds quantised weights, but its config.json has no quantization_config.",
+            "Add one with the quant_method and settings that the weights were made with.",
+        )
+    format = "quantized" if quantization else "safetensors"
+    return Checkpoint(str(folder), config, tensors, eos_token_ids, defaults, format, quantization)
 
 
 def _eos_ids(raw: dict[str, Any]) -> list[int]:
