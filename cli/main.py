@@ -4,11 +4,12 @@ import argparse
 import sys
 from importlib import metadata
 
-from greenroom.cli import serve
+from greenroom.cli import evaluate, serve
+from greenroom.cli.bench import command as bench
 from greenroom.spec.errors import SetupError
 
 # Each module has a docstring, `USAGE`, `add_arguments(parser)` and `run(arguments)`.
-COMMANDS = {"serve": serve}
+COMMANDS = {"serve": serve, "bench": bench, "eval": evaluate}
 
 
 def main() -> None:
