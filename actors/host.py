@@ -145,6 +145,8 @@ class Host:
 
     def _receive(self, to: str, message: object) -> None:
         if isinstance(message, Roster):
+            # What came before is handled first, or a message meant for a dead host could reach its successor.
+            self._dispatch()
             for host, status in message.hosts.items():
                 self._update_peer(host, status)
             self._tell_actors(message)

@@ -39,6 +39,8 @@ def die_with_parent(lifeline: socket.socket) -> None:
 async def run_host(folder: Path, name: str, incarnation: int, listener: socket.socket | None) -> None:
     deployment = msgspec.msgpack.decode((folder / DEPLOYMENT_FILE).read_bytes(), type=Deployment)
     if cores := deployment.topology.hosts[name].cores:
+        if sys.platform != "linux":
+            raise SetupError(f"Host {name!r} asks for `cores`, which needs Linux.", "Leave that key out.")
         os.sched_setaffinity(0, cores)
     host = Host(deployment, folder, name, incarnation, listener)
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, host.send, SUPERVISOR, Terminated(name))
@@ -57,8 +59,12 @@ def main(folder: str, name: str, incarnation: str, lifeline_fd: str, listener_fd
         lifeline.sendall(str(error).encode())
     except MemoryError:
         lifeline.sendall(b"Ran out of memory.\nFree some, use --quantization, or lower --kv-cache-size.")
-    except BaseException:
-        log.exception("Crashed")
+    except BaseException as error:
+        if isinstance(error, OSError) and error.filename:  # such as weights that were moved before a restart
+            cure = "Restore the file, or check its permissions."
+            lifeline.sendall(f"Cannot use {error.filename!r}: {error.strerror}.\n{cure}".encode())
+        else:
+            log.exception("Crashed")
     os._exit(1)  # a job may be deep in native code, and cannot be waited for
 
 

@@ -8,6 +8,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from greenroom.spec.errors import SetupError
+
 # Idle library thread pools would compete with the kernels' threads.
 _ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
 
@@ -28,6 +30,12 @@ class HostProcess:
                 pass_fds=descriptors,
                 env=_ENVIRONMENT | dict(os.environ),
             )
+        except OSError as error:
+            self._lifeline.close()
+            raise SetupError(
+                f"Cannot start a process for host {name}: {error.strerror}.",
+                "Free some memory, or raise the limits on processes and open files.",
+            ) from None
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             theirs.close()
@@ -43,5 +51,5 @@ class HostProcess:
             while data := await asyncio.get_running_loop().sock_recv(self._lifeline, 4096):
                 words += data
         code = await asyncio.to_thread(self._process.wait)
-        ending = f"was ended by {signal.strsignal(-code)!r}" if code < 0 else f"exited with status {code}"
-        return ending, words.decode(errors="replace")
+        killed = f"was ended by signal {-code} ({signal.strsignal(-code)})" if code < 0 else None
+        return killed or f"exited with status {code}", words.decode(errors="replace")

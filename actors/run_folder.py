@@ -8,6 +8,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from greenroom.spec.errors import SetupError
+
 DEPLOYMENT_FILE = "deployment.msgpack"
 _PREFIX = "greenroom-run-"
 _LONGEST_PARENT = 40  # a socket's whole path must fit in about 100 bytes
@@ -23,17 +25,29 @@ def _locked(folder: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
+def _remove_abandoned(parent: Path) -> None:
+    """Removes the folders of this user's servers that were killed, and so hold no lock."""
+    for old in parent.glob(f"{_PREFIX}*"):
+        with contextlib.suppress(OSError):
+            # The file is written under the lock, so a folder without it may be one that is just being made.
+            if (old / DEPLOYMENT_FILE).stat().st_uid == os.getuid():
+                with _locked(old):
+                    shutil.rmtree(old)
+
+
 @contextlib.contextmanager
 def run_folder() -> Iterator[Path]:
-    """Also removes the folders of this user's servers that were killed, and so hold no lock."""
-    parent = Path(tempfile.gettempdir())
-    if len(os.fsencode(parent)) > _LONGEST_PARENT:
-        parent = Path("/tmp")
-    for old in parent.glob(f"{_PREFIX}*/{DEPLOYMENT_FILE}"):
-        with contextlib.suppress(OSError), _locked(old.parent):
-            if old.stat().st_uid == os.getuid():
-                shutil.rmtree(old.parent)
-    folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
+    try:
+        parent = Path(tempfile.gettempdir())
+        if len(os.fsencode(parent)) > _LONGEST_PARENT:
+            parent = Path("/tmp")
+        _remove_abandoned(parent)
+        folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
+    except OSError as error:
+        raise SetupError(
+            f"Cannot make a folder for the server's sockets: {error.strerror}.",
+            f"Set TMPDIR to a writable folder whose path has at most {_LONGEST_PARENT} characters.",
+        ) from None
     with _locked(folder):
         try:
             yield folder

@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 
 _GRACE_S = 2.0  # for the gateway to end its streams, after the drain's own deadline
 _SIGNAL_SKEW_S = 0.5  # a service manager signals every process, but not at the same instant
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.25, 8.0  # between starts that fail
+_START_UP_CURE = "See the log above. If the system killed it, it may need more memory."
 
 
 @dataclass
@@ -35,6 +37,13 @@ class Child:
     killed_because: str | None = None
 
 
+@dataclass(frozen=True)
+class Failure:
+    problem: str
+    setup_error: str  # the host's own words, if it had any
+    had_started: bool
+
+
 class Supervisor:
     def __init__(self, deployment: Deployment, folder: Path, listener: socket.socket) -> None:
         self._topology = deployment.topology
@@ -45,6 +54,7 @@ class Supervisor:
         self._gateway_host = self._topology.host_of_kind("gateway")
         self._has_served = False
         self._draining = False
+        self._first_signal_at: float | None = None
         self._loop = asyncio.get_running_loop()
         self._done: asyncio.Future[None] = self._loop.create_future()
         (folder / DEPLOYMENT_FILE).write_bytes(msgspec.msgpack.encode(deployment))
@@ -53,7 +63,7 @@ class Supervisor:
     async def run(self) -> None:
         """Returns once the server has stopped, with no host left. Raises if it could not go on."""
         for number in (signal.SIGINT, signal.SIGTERM):
-            self._loop.add_signal_handler(number, self._drain)
+            self._loop.add_signal_handler(number, self._signalled)
         groups = {tuple(sorted(self._topology.restart_group(host))) for host in self._children}
         keepers = [
             asyncio.create_task(self._keep([self._children[host] for host in group])) for group in groups
@@ -75,41 +85,49 @@ class Supervisor:
     async def _keep(self, group: list[Child]) -> None:
         """Runs one restart group: when one of its hosts ends, all start again."""
         failures: list[float] = []
+        pause_s = 0.0
         while not self._done.done():
-            exits = {asyncio.create_task(self._start(child).wait()): child for child in group}
-            self._publish_roster()
-            ended, _ = await asyncio.wait(exits, return_when=asyncio.FIRST_COMPLETED)
-            culprit = exits[first := ended.pop()]
-            ending, setup_error = first.result()
-            problem = f"Host {culprit.name} {culprit.killed_because or ending}"
-            for child in group:
-                self._kill(child, "belongs to a failed group")
-                self._links.disconnect(child.name)
-                child.state, child.process = "restarting", None
-            self._publish_roster()
-            await asyncio.wait(exits)
-
+            failure = await self._run_group(group)
             if self._draining and self._children[self._gateway_host] not in group:
                 await self._done  # the gateway still has to tell its clients
             if self._done.done() or self._draining:
                 return
             if not self._has_served:
-                cure = "See the log above. If the system killed it, it may need more memory."
-                raise (
-                    SetupError(setup_error)
-                    if setup_error
-                    else SetupError(f"{problem} during start-up.", cure)
+                raise SetupError(
+                    failure.setup_error or f"{failure.problem} during start-up.\n{_START_UP_CURE}"
                 )
             now = time.monotonic()
-            failures = [at for at in failures if now - at < self._limits.restart_window_s] + [now]
+            # Only a good start lets old failures lapse, or a slow one could fail for ever.
+            if failure.had_started:
+                failures = [at for at in failures if now - at < self._limits.restart_window_s]
+            failures.append(now)
             if len(failures) > self._limits.max_restarts:
                 raise SetupError(
-                    f"{problem}: that is {len(failures)} failures in {self._limits.restart_window_s:g} s.",
-                    setup_error or "See the log above for the cause.",
+                    f"{failure.problem}, and max_restarts ({self._limits.max_restarts}) is used up.",
+                    failure.setup_error or "See the log above for the cause.",
                 )
-            log.warning(
-                "%s; restarting %s. %s", problem, " and ".join(child.name for child in group), setup_error
-            )
+            names = " and ".join(child.name for child in group)
+            log.warning("%s", f"{failure.problem}; restarting {names}. {failure.setup_error}".rstrip())
+            # What stopped a start, such as a shortage of memory, is given time to pass.
+            pause_s = 0.0 if failure.had_started else min(2 * pause_s or _FIRST_PAUSE_S, _LONGEST_PAUSE_S)
+            await asyncio.wait([self._done], timeout=pause_s)
+
+    async def _run_group(self, group: list[Child]) -> Failure:
+        """Starts the hosts, and returns when the first has ended and taken the others with it."""
+        exits = {asyncio.create_task(self._start(child).wait()): child for child in group}
+        self._publish_roster()
+        ended, _ = await asyncio.wait(exits, return_when=asyncio.FIRST_COMPLETED)
+        culprit = exits[first := ended.pop()]
+        ending, setup_error = first.result()
+        problem = f"Host {culprit.name} {culprit.killed_because or ending}"
+        had_started = all(child.state == "running" for child in group)
+        for child in group:
+            self._kill(child, "belongs to a failed group")
+            self._links.disconnect(child.name)
+            child.state, child.process = "restarting", None
+        self._publish_roster()
+        await asyncio.wait(exits)
+        return Failure(problem, setup_error, had_started)
 
     def _start(self, child: Child) -> HostProcess:
         child.incarnation += 1
@@ -169,8 +187,16 @@ class Supervisor:
             if child.state == "running":
                 self._links.send(name, name, Roster(hosts))
 
+    def _signalled(self) -> None:
+        if self._first_signal_at is None:
+            self._first_signal_at = time.monotonic()
+            self._drain()
+        # A wrapper such as `timeout` signals its child and then the whole group, which is one request.
+        elif time.monotonic() - self._first_signal_at > _SIGNAL_SKEW_S:
+            self._stop()
+
     def _drain(self) -> None:
-        if self._draining or self._children[self._gateway_host].state != "running":
+        if self._children[self._gateway_host].state != "running":
             self._stop()
             return
         log.info("Finishing the open requests. Signal again to stop at once.")

@@ -11,6 +11,7 @@ import psutil
 # The limit's file, the usage's file, and the memory.stat entries of page cache, which is reclaimable.
 _MEMORY_FILES = (
     ("", "memory.max", "memory.current", ("inactive_file", "active_file")),
+    ("", "memory.high", "memory.current", ("inactive_file", "active_file")),  # beyond it, a process crawls
     (
         "memory",
         "memory.limit_in_bytes",
@@ -33,14 +34,21 @@ def _cgroup_folders(controller: str, root: Path) -> Iterator[Path]:
             yield from (root / "sys/fs/cgroup" / controller / part for part in (own, *own.parents))
 
 
+def _page_cache(folder: Path, entries: tuple[str, ...]) -> int:
+    try:
+        stat = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+    except OSError:  # some sandboxes show a limit but no statistics
+        return 0
+    return sum(int(stat.get(entry, 0)) for entry in entries)
+
+
 def free_memory(root: Path = Path("/")) -> int:
     free = [int(psutil.virtual_memory().available)]
     for controller, limit_file, usage_file, cache_entries in _MEMORY_FILES:
         for folder in _cgroup_folders(controller, root):
             with contextlib.suppress(OSError, ValueError):  # no such file, or a limit of "max"
                 limit, usage = (int((folder / name).read_text()) for name in (limit_file, usage_file))
-                stat = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-                free.append(limit - usage + sum(int(stat.get(entry, 0)) for entry in cache_entries))
+                free.append(limit - usage + _page_cache(folder, cache_entries))
     return max(0, min(free))
 
 

@@ -30,9 +30,9 @@ class ActorSpec(msgspec.Struct, frozen=True):
 
 
 class Supervision(msgspec.Struct, frozen=True):
-    hang_timeout_s: Seconds = 10.0
+    hang_timeout_s: Annotated[float, msgspec.Meta(ge=0.1, le=1e6)] = 10.0  # it also paces the heartbeats
     start_timeout_s: Seconds = 600.0
-    drain_timeout_s: Seconds = 30.0
+    drain_timeout_s: Annotated[float, msgspec.Meta(ge=0, le=1e6)] = 30.0
     max_restarts: Count = 10
     restart_window_s: Seconds = 60.0
 
@@ -62,19 +62,30 @@ class Topology(msgspec.Struct, frozen=True):
 
 
 def load_topology(path: Path) -> Topology:
+    text = read_text(path)
     try:
-        return _parse(tomllib.loads(read_text(path)))
+        return _parse(tomllib.loads(text))
     except tomllib.TOMLDecodeError as error:
-        raise SetupError(f"The topology {path} is not valid TOML: {error}.", "Correct that line.") from None
+        cure = "Correct it."
+        if place := re.search(r"at line (\d+)", str(error)):
+            line = text.split("\n")[int(place[1]) - 1]
+            cure = f"Correct that line: {line[:100]!r}"  # the quoting shows invisible characters
+        raise SetupError(f"The topology {path} is not valid TOML: {error}.", cure) from None
     except SetupError as error:
         raise SetupError(f"In the topology {path}: {error}") from None
 
 
 def _parse(raw: dict[str, Any]) -> Topology:
     _check_keys(raw, ("version", "hosts", "actors", "supervision"), "the top level")
-    if raw.get("version", TOPOLOGY_VERSION) != TOPOLOGY_VERSION:
+    version = raw.get("version", TOPOLOGY_VERSION)
+    if type(version) is not int:
         raise SetupError(
-            f"version {raw['version']!r} is not one that this release reads.",
+            f"version {version!r} is not a whole number.",
+            f"Write version = {TOPOLOGY_VERSION}, without quotes.",
+        )
+    if version != TOPOLOGY_VERSION:
+        raise SetupError(
+            f"version {version} is not one that this release reads.",
             f"Write version = {TOPOLOGY_VERSION}, or upgrade Greenroom.",
         )
     hosts = {name: _convert(table, HostSpec, f"[hosts.{name}]") for name, table in _named(raw, "hosts")}
@@ -89,6 +100,8 @@ def _parse(raw: dict[str, Any]) -> Topology:
 
 def _named(raw: dict[str, Any], section: str) -> list[tuple[str, dict[str, Any]]]:
     tables = raw.get(section)
+    if not tables:
+        raise SetupError(f"there are no {section}.", f"Write a [{section}.NAME] table for each.")
     if not isinstance(tables, dict) or not all(isinstance(table, dict) for table in tables.values()):
         raise SetupError(f"{section} must be named tables.", f"Write a [{section}.NAME] table for each.")
     for name in tables:

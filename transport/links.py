@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 
 MAX_MESSAGE_BYTES = 256 << 20
 MAX_QUEUED_MESSAGES = 100_000  # a peer this far behind loses messages, and notices the gap
+_MALFORMED = (msgspec.DecodeError, UnicodeDecodeError)
 _EVENTS, _READABLE, _NO_WAIT = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK)
 
 
@@ -124,7 +125,7 @@ class Links:
         while not self._inbox.closed and self._inbox.get(_EVENTS) == _READABLE:
             try:
                 envelope = self._open(self._inbox.recv())
-            except msgspec.DecodeError as error:
+            except _MALFORMED as error:
                 log.warning("Ignored a malformed frame: %s", error)
             else:
                 self._accept(envelope)
@@ -147,7 +148,7 @@ class Links:
             return
         try:
             message = self._decode(envelope.body)
-        except msgspec.DecodeError as error:
+        except _MALFORMED as error:
             log.warning("Could not read a message from host %s: %s", envelope.sender, error)
             message = None
         if message is None or envelope.sequence != peer.num_received:

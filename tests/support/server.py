@@ -94,7 +94,7 @@ class Server:
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0, timeout=PATIENCE_S)
 
     def open(self, path, body=None):
-        """The response, of any status, to be read bit by bit. A body makes it a POST; bytes go as they are."""
+        """The response, of any status, still unread. A body makes it a POST; bytes go as they are."""
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
         request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"})
         try:

@@ -1,0 +1,176 @@
+"""Hosts that die or freeze: the server says so, ends their requests, and comes back the same."""
+
+import http.client
+import os
+import shutil
+import signal
+import textwrap
+
+import pytest
+
+from support.server import Server, wait_until
+from support.serving import KINDS, answer, body, endless_stream, frozen, read_events, supervised
+
+HANG_TIMEOUT_S = 2
+ENGINE = {"scheduler", "worker"}
+
+
+@pytest.fixture(scope="module")
+def servers(tiny, tmp_path_factory):
+    """One server of each topology, which has to live through every test that uses it."""
+    folder, limits = tmp_path_factory.mktemp("topologies"), {"hang_timeout_s": HANG_TIMEOUT_S}
+    with (
+        Server(tiny, *supervised(folder, "default", max_restarts=1000, **limits)) as default,
+        Server(tiny, *supervised(folder, "split", max_restarts=1000, **limits)) as split,
+    ):
+        yield {"default": default, "split": split}
+
+
+def by_kind(server, field):
+    return {row["kind"]: row[field] for row in server.actors()}
+
+
+def assert_ends_in_error(stream, gateway_died):
+    if gateway_died:
+        with stream, pytest.raises((http.client.IncompleteRead, ConnectionError)):
+            stream.read()
+    else:
+        assert read_events(stream)[-1]["error"]["message"].startswith("A part of the server failed")
+
+
+def assert_recovers(server, expected):
+    server.wait_healthy()
+    assert answer(server) == expected
+    for gauge in ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc"):
+        assert server.metric(f"vllm:{gauge}") == 0, "the engine still works for a dead request"
+    assert set(server.processes()) == {server.process.pid, *by_kind(server, "pid").values()}
+    assert "Traceback" not in server.log()
+
+
+def strike(server, victims, number):
+    """Signals the victims' hosts in the middle of a stream, and checks all that must follow."""
+    server.wait_healthy()
+    expected, pids, restarts = answer(server), by_kind(server, "pid"), by_kind(server, "restarts")
+    stream = endless_stream(server)
+    for victim in victims:
+        os.kill(pids[victim], number)
+    hit = {pids[kind] for kind in (victims | ENGINE if victims & ENGINE else victims)}
+    wait_until(lambda: not hit & set(server.processes()))
+    assert_ends_in_error(stream, gateway_died=pids["gateway"] in hit)
+    wait_until(lambda: not hit & set(by_kind(server, "pid").values()))
+    assert_recovers(server, expected)
+    assert by_kind(server, "restarts") == {kind: restarts[kind] + (pids[kind] in hit) for kind in KINDS}
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+@pytest.mark.parametrize(
+    ("topology", "kind"), [("default", "gateway"), ("default", "worker"), *(("split", k) for k in KINDS)]
+)
+def test_a_host_is_restarted_with_its_group_alone(servers, topology, kind, number):
+    strike(servers[topology], {kind}, number)
+
+
+def test_sigterm_to_one_host_restarts_it(servers):
+    strike(servers["default"], {"worker"}, signal.SIGTERM)
+
+
+@pytest.mark.parametrize(
+    "kinds", ["gateway tokenizer", "tokenizer router", "router worker", "gateway router"]
+)
+def test_hosts_that_die_together(servers, kinds):
+    strike(servers["split"], set(kinds.split()), signal.SIGKILL)
+
+
+def new_pid(server, kind, old):
+    return wait_until(lambda: (pid := server.actor(kind)["pid"]) != old and pid)
+
+
+@pytest.mark.parametrize(("topology", "kind"), [("default", "worker"), ("split", "router")])
+def test_health_is_503_until_a_restart_succeeds(servers, topology, kind):
+    server = servers[topology]
+    expected = answer(server)
+    os.kill(first := server.actor(kind)["pid"], signal.SIGKILL)
+    with frozen(second := new_pid(server, kind, first)):
+        assert server.get("/health")[0] == 503
+        assert server.post("/v1/completions", body())[0] == 503
+        assert server.actor(kind)["state"] == "restarting"
+        os.kill(second, signal.SIGKILL)  # a restart during a restart
+        new_pid(server, kind, second)
+    assert_recovers(server, expected)
+
+
+def test_a_router_that_sleeps_through_an_engine_restart_starts_no_dead_request(tiny, tmp_path):
+    with Server(tiny, *supervised(tmp_path, "split", hang_timeout_s=1000)) as server:
+        expected = answer(server)
+        with frozen(server.actor("router")["pid"]):
+            stream = server.open("/v1/completions", body(stream=True, n=32, max_tokens=4000))
+            os.kill(worker := server.actor("worker")["pid"], signal.SIGKILL)
+            new_pid(server, "worker", worker)
+            wait_until(lambda: set(by_kind(server, "state").values()) == {"running"})
+        assert_ends_in_error(stream, gateway_died=False)
+        assert_recovers(server, expected)
+
+
+def test_the_restart_limit_stops_the_server(tiny, tmp_path):
+    with Server(tiny, *supervised(tmp_path, "default", max_restarts=1, restart_window_s=1000)) as server:
+        os.kill(worker := server.actor("worker")["pid"], signal.SIGKILL)
+        os.kill(new_pid(server, "worker", worker), signal.SIGKILL)
+        assert server.process.wait(60) == 1
+        assert "Host engine was ended by signal 9" in server.log().splitlines()[-2]
+        assert "max_restarts (1)" in server.log()
+        assert server.processes() == []
+
+
+def test_starts_that_keep_failing_reach_the_limit_however_slow_they_are(tiny, tmp_path):
+    model = shutil.copytree(tiny, tmp_path / "model")
+    with Server(model, *supervised(tmp_path, "default", max_restarts=2, restart_window_s=0.001)) as server:
+        (model / "model.safetensors").unlink()
+        os.kill(server.actor("worker")["pid"], signal.SIGKILL)
+        assert server.process.wait(60) == 1
+        assert "model.safetensors" in server.log().partition("error: ")[2]
+        assert "Traceback" not in server.log()
+
+
+def with_worker(folder, source):
+    """The environment in which hosts run `source`'s subclass of the real worker."""
+    imports = "import threading, time\nfrom greenroom.workers.actor import Step, Worker\n"
+    (folder / "odd_worker.py").write_text(imports + textwrap.dedent(source))
+    (folder / "sitecustomize.py").write_text(
+        "from greenroom.actors.registry import ACTOR_CLASSES\nACTOR_CLASSES['worker'] = 'odd_worker:Odd'\n"
+    )
+    return {"PYTHONPATH": str(folder)}
+
+
+def test_a_long_step_is_not_a_hang_but_a_stuck_one_is(tiny, tmp_path):
+    source = f"""
+        class Odd(Worker):
+            def handle(self, message):
+                if isinstance(message, Step):
+                    self.run_job(lambda: self.dawdle(message), reply_to="scheduler")
+                else:
+                    super().handle(message)
+
+            def dawdle(self, step):
+                if step.admissions[0].token_ids == [13]:
+                    threading.Event().wait()
+                end = time.monotonic() + {2 * HANG_TIMEOUT_S}
+                while time.monotonic() < end:
+                    result = self._model.runner.run(step)
+                    time.sleep(0.05)
+                return result
+    """
+    flags = supervised(tmp_path, "default", hang_timeout_s=HANG_TIMEOUT_S)
+    with Server(tiny, *flags, env=with_worker(tmp_path, source)) as server:
+        answer(server, prompt=[12], max_tokens=1)
+        assert server.actor("worker")["restarts"] == 0
+        assert server.post("/v1/completions", body(prompt=[13]))[0] == 503
+        wait_until(lambda: f"Host engine made no progress for {HANG_TIMEOUT_S} s" in server.log())
+
+
+def test_a_start_has_a_deadline(tiny, tmp_path):
+    env = with_worker(tmp_path, "class Odd(Worker):\n    async def start(self): pass")
+    flags = supervised(tmp_path, "default", start_timeout_s=1)
+    with Server(tiny, *flags, env=env, wait=False) as server:
+        assert server.process.wait(60) == 1
+        assert "did not start within 1 s (start_timeout_s)" in server.log()
+        assert server.processes() == []

@@ -1,0 +1,114 @@
+"""A server that cannot start says why and what to do, in a few lines."""
+
+import json
+import shutil
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from greenroom.actors.topologies import SHIPPED
+from support.server import PATIENCE_S, Server
+
+
+def refusal(model, *flags, env=None):
+    with Server(model, *flags, env=env, wait=False) as server:
+        assert server.process.wait(PATIENCE_S) == 1
+        assert server.processes() == []
+        assert not list(server.folder.glob("greenroom-run-*"))
+        log = server.log()
+    assert "Traceback" not in log
+    assert len(log.splitlines()) <= 8
+    message = log.partition("error: ")[2]
+    assert len(message.splitlines()) == 2, "a cause, then a cure"
+    return message
+
+
+@pytest.fixture
+def model(tiny, tmp_path):
+    return shutil.copytree(tiny, tmp_path / "model")
+
+
+def edit_config(model, **fields):
+    path = model / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+
+
+class EmptyHub(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        self.send_response(404)
+        self.send_header("X-Error-Code", "RepoNotFound")
+        self.send_header("Content-Length", "0")
+        self.end_headers()
+
+    do_GET = do_HEAD
+
+
+def test_a_wrong_model_id(tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), EmptyHub) as hub:
+        threading.Thread(target=hub.serve_forever, args=[0.02], daemon=True).start()
+        env = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
+            "HF_HOME": str(tmp_path),
+            "HF_HUB_CACHE": str(tmp_path),
+            "HF_HUB_OFFLINE": "0",
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1",
+            "no_proxy": "127.0.0.1",
+        }
+        try:
+            message = refusal("nobody/no-such-model", env=env)
+        finally:
+            hub.shutdown()
+    assert "'nobody/no-such-model'" in message
+    assert "Check the spelling" in message
+
+
+def test_an_unsupported_architecture(model):
+    edit_config(model, model_type="t5", architectures=["T5ForConditionalGeneration"])
+    message = refusal(model)
+    assert "'t5'" in message
+    assert "llama" in message
+
+
+@pytest.mark.parametrize("kept_bytes", [0, 100, -1])
+def test_truncated_weights(model, kept_bytes):
+    weights = model / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:kept_bytes])
+    assert f"{weights} is truncated" in refusal(model)
+
+
+def test_a_broken_tokenizer(model):
+    (model / "tokenizer.json").write_text("{")
+    assert "tokenizer.json" in refusal(model, "--topology", "split")
+
+
+def test_a_busy_port(tiny):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert f"Port {port} on 127.0.0.1 is already in use" in refusal(tiny, "--port", port)
+
+
+@pytest.mark.parametrize("topology", ["default", "split"])
+def test_too_little_memory(tiny, topology):
+    message = refusal(tiny, "--topology", topology, "--kv-cache-size", "900TB")
+    assert message.startswith("Too little memory")
+    assert "--kv-cache-size" in message
+
+
+def test_a_misspelt_topology_name(tiny):
+    assert "Did you mean 'split'?" in refusal(tiny, "--topology", "splitt")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "expected"),
+    [
+        ('worker = { host = "engine"', 'worker = { host = "enigne"', "Did you mean 'engine'?"),
+        ("[hosts.engine]", "[hosts.engine", "line 5"),
+        ("[hosts.engine]", "[hosts.engine]\ncores = [99999]", "cores [99999]"),
+    ],
+)
+def test_a_mistake_in_a_topology(tiny, tmp_path, old, new, expected):
+    path = tmp_path / "mine.toml"
+    path.write_text(SHIPPED["default"].read_text().replace(old, new))
+    assert expected in refusal(tiny, "--topology", path)

@@ -1,0 +1,53 @@
+"""Requests and topologies that the tests of the process layer share."""
+
+import json
+import os
+import signal
+from contextlib import contextmanager, suppress
+
+from greenroom.actors.topologies import SHIPPED
+
+KINDS = ("gateway", "tokenizer", "router", "scheduler", "worker")
+
+
+def supervised(folder, name, **limits):
+    """The flags for a shipped topology with other supervision limits."""
+    path = folder / f"{name}.toml"
+    lines = [f"{key} = {value}" for key, value in limits.items()]
+    path.write_text("\n".join([SHIPPED[name].read_text(), "[supervision]", *lines]))
+    return "--topology", path
+
+
+def body(**fields):
+    return {"prompt": "The licence", "max_tokens": 12, "seed": 5, "ignore_eos": True, "logprobs": 2} | fields
+
+
+def answer(server, **fields):
+    status, reply = server.post("/v1/completions", body(**fields))
+    assert status == 200, reply
+    return reply["choices"]
+
+
+def endless_stream(server):
+    """A stream that has begun, and is far too long to end while nobody reads it."""
+    stream = server.open("/v1/completions", body(stream=True, n=32, max_tokens=4000, logprobs=20))
+    assert stream.readline().startswith(b"data: {")
+    return stream
+
+
+def read_events(stream):
+    """The rest of a stream's events. It must end properly."""
+    with stream:
+        *events, last = [line.removeprefix(b"data: ") for line in stream.read().splitlines() if line]
+    assert last == b"[DONE]"
+    return [json.loads(event) for event in events]
+
+
+@contextmanager
+def frozen(pid):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGCONT)
