@@ -9,6 +9,7 @@
 
 #include <deque>
 
+#include "instruction_sets.h"
 #include "ops.h"
 #include "program.h"
 #include "quantize.h"
@@ -114,22 +115,6 @@ nb::tuple run(Program& program, nb::list from) {
     }
   }
   return nb::make_tuple(tokens, scores);
-}
-
-// Best first. Only the portable module is safe to ask, since it loads everywhere.
-std::vector<std::string> supported_instruction_sets() {
-  std::vector<std::string> names;
-#if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
-        __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq")) {
-      names.push_back("avx512");
-    }
-    names.push_back("avx2");
-  }
-#endif
-  names.push_back("portable");
-  return names;
 }
 
 // A method that records the op which `make` builds from the same arguments.

@@ -115,6 +115,61 @@ struct Dot<8> {
   INLINE Floats total() const { return to_floats(sum); }
 };
 
+#elif defined(GREENROOM_NEON)
+
+// Arm multiplies signed bytes by signed bytes, and narrow codes are the same read either way.
+template <int kBits>
+struct Dot {
+  using Input = int8_t;
+  Ints sum;
+
+  static INLINE void store_inputs(Input* to, Ints values) { store_as(to, values); }
+  static INLINE Ints prepare(Ints quad) { return quad; }
+  INLINE void start(int32_t value) { sum = splat(value); }
+  INLINE void add(Ints quad, const Input* four, int /*step*/) {
+    const int8x16_t inputs = vreinterpretq_s8_s32(vdupq_n_s32(read<int32_t>(four)));
+    UNROLL for (int i = 0; i < kParts; ++i) {
+      sum.part[i] = vdotq_s32(sum.part[i], vreinterpretq_s8_s32(quad.part[i]), inputs);
+    }
+  }
+  INLINE Floats total() const { return to_floats(sum); }
+};
+
+// An 8-bit code fits a signed byte once 128 is taken from it. Every column then lacks the same
+// 128 times the inputs' sum, which is stored with them and added back in a scalar register.
+template <>
+struct Dot<8> {
+  struct Four {
+    int8_t inputs[4];
+    int32_t shortfall;
+  };
+  struct Input {
+    uint8_t quarter[sizeof(Four) / 4];
+  };
+  Dot<7> lowered;
+  int32_t common;
+
+  static INLINE void store_inputs(Input* to, Ints values) {
+    UNROLL for (int i = 0; i < kParts; ++i) {
+      Four four{{}, 128 * vaddvq_s32(values.part[i])};
+      UNROLL for (int k = 0; k < 4; ++k) four.inputs[k] = int8_t(values.part[i][k]);
+      std::memcpy(to + 4 * i, &four, sizeof four);
+    }
+  }
+  static INLINE Ints prepare(Ints quad) {
+    return lanewise([](auto r) { return r ^ int32_t(0x80808080); }, quad);
+  }
+  INLINE void start(int32_t value) {
+    lowered.start(0);
+    common = value;
+  }
+  INLINE void add(Ints quad, const Input* four, int step) {
+    lowered.add(quad, reinterpret_cast<const int8_t*>(four), step);
+    common += read<Four>(four).shortfall;
+  }
+  INLINE Floats total() const { return to_floats(lowered.sum + splat(common)); }
+};
+
 #else
 
 // Floats hold these sums exactly (they stay below 2^24), and every machine multiplies them quickly.

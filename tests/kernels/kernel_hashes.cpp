@@ -1,0 +1,206 @@
+// Runs the native kernels on seeded data and prints a hash of each result, one a line. It needs no
+// Python, so that a build for another processor can run under an emulator.
+#include <cmath>
+#include <cstdio>
+#include <numeric>
+#include <random>
+#include <string>
+
+#include "floats.h"
+#include "instruction_sets.h"
+#include "ops.h"
+#include "program.h"
+#include "quantize.h"
+
+using namespace greenroom::ISA;
+
+namespace {
+
+constexpr int kRows = 300;  // more than one attention segment
+constexpr int kWidth = 96, kVocabulary = 403;
+
+// The standard fixes this generator's output, but not that of its distributions.
+std::mt19937 generator(1);
+float uniform() { return float(generator() >> 8) * 0x1p-23f - 1; }
+
+template <class T>
+T* allocate(size_t count) {
+  static std::vector<std::unique_ptr<Scratch>> owned;
+  T* data = owned.emplace_back(new Scratch)->get<T>(count);
+  std::fill_n(data, count, T{});
+  return data;
+}
+
+// Sizes spread over `octaves` powers of two.
+template <class T>
+T* random_floats(size_t count, float largest, int octaves = 1) {
+  T* data = allocate<T>(count);
+  for (size_t i = 0; i < count; ++i) {
+    const float value = largest * uniform();
+    data[i] = narrow<T>(std::ldexp(value, -int(generator() % octaves)));
+  }
+  return data;
+}
+
+Tensor blank(int width) { return {allocate<float>(kRows * round_up(width, kGroup)), width, false}; }
+Tensor random_tensor(int width, float largest = 1) {
+  const Tensor tensor = blank(width);
+  for (int r = 0; r < kRows; ++r) {
+    for (int i = 0; i < width; ++i) tensor.row(r)[i] = largest * uniform();
+  }
+  return tensor;
+}
+
+template <class T>
+void report(const std::string& name, const T* data, size_t count) {
+  uint64_t hash = 0xcbf29ce484222325;  // FNV-1a
+  for (size_t i = 0; i < count * sizeof(T); ++i) {
+    hash = (hash ^ reinterpret_cast<const uint8_t*>(data)[i]) * 0x100000001b3;
+  }
+  std::printf("%s %016llx\n", name.c_str(), static_cast<unsigned long long>(hash));
+}
+void report(const std::string& name, const Tensor& tensor, int rows) {
+  report(name, tensor.data, rows * tensor.stride());
+}
+
+Matrix random_matrix(const std::string& name, int outputs, int inputs) {
+  Matrix matrix{&find_format(name), nullptr, outputs, inputs, 0.75f};
+  matrix.data = allocate<std::byte>(matrix.panels() * matrix.panel_bytes());
+  const size_t count = outputs * inputs;
+  const auto halves = [&] {  // subnormal ones among them
+    return reinterpret_cast<uint16_t*>(random_floats<Half>(count, 0.02f, 12));
+  };
+  Unpacked from{nullptr, halves(), halves()};
+  if (name == "float32") {
+    from.values = random_floats<float>(count, 1);
+  } else if (name == "float16") {
+    from.values = random_floats<Half>(count, 1, 20);
+  } else if (name == "bfloat16") {
+    from.values = random_floats<BFloat>(count, 1);
+  } else {
+    const int highest = (1 << (name[name.find_first_of("4568")] - '0')) - 1;
+    uint8_t* codes = allocate<uint8_t>(count);
+    for (size_t i = 0; i < count; ++i) codes[i] = generator() & highest;
+    // The first two outputs hold the extreme codes, which is where a sum would overflow.
+    std::fill_n(std::fill_n(codes, inputs, highest), inputs, 0);
+    from.values = codes;
+  }
+  for (int panel = 0; panel < matrix.panels(); ++panel) matrix.format->pack(matrix, from, panel);
+  return matrix;
+}
+
+// One sequence, and the means to run ops on some of its positions.
+struct Sequence {
+  ThreadPool pool{1};
+  std::vector<int32_t> tokens, blocks;
+  Sampler sampler{7, 1, 0, 0, 1, 0, 1, 0, 0, {}, 0, {}, 3, -1};
+
+  Sequence() : tokens(kRows), blocks(ceil_div(kRows, 16)) {
+    for (int32_t& token : tokens) token = generator() % kVocabulary;
+    std::iota(blocks.rbegin(), blocks.rend(), 0);
+  }
+  std::vector<Sampled> run(std::unique_ptr<Op> op, int start, int count, Tensor logits = {}) {
+    Program program(pool, kRows, kRows);
+    if (op) program.append(std::move(op));
+    program.set_logits({logits.data, kVocabulary, false});
+    return program.run({{tokens, {blocks}, start, count, logits.data ? count : 0, &sampler}});
+  }
+};
+
+void matrices(Sequence& sequence, const std::string& format) {
+  const Matrix gate = random_matrix(format, kVocabulary, kWidth);
+  Matrix up = random_matrix(format, kVocabulary, kWidth);
+  up.bias = random_floats<float>(round_up(kVocabulary, kPanel), 1);
+  const Tensor x = random_tensor(kWidth), y = blank(kVocabulary), embedded = blank(kWidth);
+  std::fill_n(x.row(1), kWidth, 1.0f);
+  std::fill_n(x.row(2), kWidth, -1.0f);
+  std::fill_n(x.row(3), kWidth, 0.0f);
+  for (const int rows : {1, 2, 13}) {
+    sequence.run(linear_op(x, {}, {{gate, y, false}}, {}, 1), 0, rows);
+    report("product/" + format + "/" + std::to_string(rows), y, rows);
+  }
+  const Norm norm{random_floats<float>(kWidth, 1), kWidth, 1e-5f};
+  sequence.run(linear_op(x, norm, {{gate, y, false}, {up, y, true}}, {}, 1), 0, 5);
+  report("gated/" + format, y, 5);
+  sequence.run(embed_op(gate, 2, embedded), 0, 5);
+  report("embed/" + format, embedded, 5);
+}
+
+void experts(Sequence& sequence) {
+  const auto matrix = [] { return random_matrix("q4_1", kWidth, kWidth); };
+  std::vector<Expert> all;
+  for (int i = 0; i < 4; ++i) all.push_back({matrix(), matrix(), matrix()});
+  const Tensor x = random_tensor(kWidth), router = random_tensor(4), out = blank(kWidth);
+  sequence.run(experts_op(x, router, all, 2, x, 0.5f, out), 0, 9);
+  report("experts", out, 9);
+}
+
+void attention(Sequence& sequence, const std::string& name, KvCache::Type type, int window) {
+  constexpr int kDim = 24, kHeads = 4, kKvHeads = 2;
+  const Tensor q = random_tensor(kHeads * kDim, 3), k = random_tensor(kKvHeads * kDim),
+               v = random_tensor(kKvHeads * kDim), rotation = blank(kDim), out = blank(q.width);
+  const int blocks = sequence.blocks.size();
+  const KvCache cache{allocate<float>(blocks * 16 * kKvHeads * 2 * round_up(kDim, kLanes)), type, 0,
+                      blocks, 16};
+  std::vector<float> frequencies(kDim / 2);
+  for (float& frequency : frequencies) frequency = uniform();
+  const AttentionShape shape{kHeads, kKvHeads, kDim, window, 0.3f};
+  for (const auto& [start, count] : {std::pair{0, kRows - 1}, {kRows - 1, 1}}) {
+    sequence.run(rotation_op(frequencies, 1, rotation), start, count);
+    sequence.run(attention_op(q, k, v, rotation, shape, cache, out), start, count);
+    report("attention/" + name + (count > 1 ? "/prefill" : "/decode"), out, count);
+  }
+}
+
+void sampling(Sequence& sequence, const std::string& name) {
+  std::vector<float> results;
+  for (const Sampled& s : sequence.run(nullptr, 0, 100, random_tensor(kVocabulary, 4))) {
+    const Scores& scores = s.scores.value();
+    results.insert(results.end(), {float(s.token), scores.logprob, float(scores.rank)});
+    results.insert(results.end(), scores.top_ids.begin(), scores.top_ids.end());
+    results.insert(results.end(), scores.top_logprobs.begin(), scores.top_logprobs.end());
+  }
+  report("sampler/" + name, results.data(), results.size());
+}
+
+void rounding(int bits) {
+  constexpr int kGroups = 200;
+  uint8_t codes[kGroups][kGroup];
+  Half scales[kGroups];
+  for (int g = 0; g < kGroups; ++g) {
+    const float* weights = random_floats<float>(kGroup, std::ldexp(1.0f, g % 50 - 25));
+    scales[g] = quantize_group(weights, bits, codes[g]);
+  }
+  report("codes/" + std::to_string(bits), codes, kGroups);
+  report("scales/" + std::to_string(bits), scales, kGroups);
+}
+
+}  // namespace
+
+// The arguments are weight formats. With none, it lists the instruction sets that it may use.
+int main(int count, char** arguments) {
+  if (count == 1) {
+    for (const std::string& name : supported_instruction_sets()) std::puts(name.c_str());
+    return 0;
+  }
+  Sequence sequence;
+  for (int i = 1; i < count; ++i) matrices(sequence, arguments[i]);
+  experts(sequence);
+  attention(sequence, "float32", KvCache::kFloat32, 0);
+  attention(sequence, "float16", KvCache::kFloat16, 0);
+  attention(sequence, "bfloat16-window", KvCache::kBFloat16, 40);
+  rounding(4);
+  rounding(8);
+
+  Sampler& sampler = sequence.sampler;
+  sampling(sequence, "greedy");
+  sampler.temperature = 0.8f;
+  sampling(sequence, "temperature");
+  sampler.top_p = 0.7f;
+  sampling(sequence, "top-p");
+  sampler.top_k = 20;
+  sampler.min_p = 0.1f;
+  sampler.repetition_penalty = 1.3f;
+  sampler.presence_penalty = sampler.frequency_penalty = 0.2f;
+  sampling(sequence, "everything");
+}
