@@ -5,10 +5,10 @@ from array import array
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module, metadata
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from greenroom.kernels.ops import Matrix, Ops, Tensor, Vector
-from greenroom.kernels.weights import Array, Dense, Quantized, Weight
+from greenroom.kernels.weights import Array, Dense, Packed, Quantized, Weight
 from greenroom.spec.errors import SetupError, suggest
 from greenroom.spec.sampling import SamplingParams, TokenScores
 
@@ -65,6 +65,16 @@ class Backend(Protocol):
 
     def progress(self) -> int:
         """A count that grows while a step computes. Any thread may ask."""
+
+
+@runtime_checkable
+class Packer(Protocol):
+    """A back end whose `matrix` is `pack` and then `bind`, so that the packing can be kept."""
+
+    layout: str  # changes whenever the bytes of a Packed would
+
+    def pack(self, weight: Weight) -> Packed: ...
+    def bind(self, packed: Packed, bias: Array | None = None) -> Matrix: ...
 
 
 class BackendUnavailableError(SetupError):

@@ -24,8 +24,7 @@ def _mix(x: Array) -> Array:
     """MurmurHash3's finaliser."""
     x = (x ^ x >> 16) * np.uint32(0x85EBCA6B)
     x = (x ^ x >> 13) * np.uint32(0xC2B2AE35)
-    x ^= x >> 16
-    return x
+    return np.asarray(x ^ x >> 16)
 
 
 def noise_key(seed: int, choice: int) -> int:

@@ -11,12 +11,12 @@ from greenroom.kernels.backend import BackendUnavailableError, Capacity, Forward
 from greenroom.kernels.cpu.memory import Arena
 from greenroom.kernels.cpu.recorder import PackedMatrix, Recorder
 from greenroom.kernels.noise import noise_key
-from greenroom.kernels.weights import CODE_FORMATS, GROUP, Array, Dense, Quantized, Weight
+from greenroom.kernels.weights import CODE_FORMATS, GROUP, Array, Dense, Packed, Quantized, Weight
 from greenroom.spec.errors import SetupError
 from greenroom.spec.options import FLOAT_BYTES
 from greenroom.spec.sampling import SamplingParams, TokenScores
 
-# Raise this with any change that can alter a bit of a result: cached KV is keyed by it.
+# Raise this with any change that alters a bit of a result or of a packed matrix: caches are keyed by it.
 KERNEL_VERSION = 1
 ISA_VARIABLE = "GREENROOM_CPU_ISA"
 
@@ -53,6 +53,8 @@ class CpuExecutor:
 
 
 class CpuBackend:
+    layout = f"cpu/{KERNEL_VERSION}"
+
     def __init__(self, threads: int, isa: str | None = None) -> None:
         supported = instruction_sets()
         isa = isa or os.environ.get(ISA_VARIABLE) or supported[0]
@@ -76,15 +78,25 @@ class CpuBackend:
         return Quantized(format, codes, scales)
 
     def matrix(self, weight: Weight, bias: Array | None = None) -> PackedMatrix:
+        return self.bind(self.pack(weight), bias)
+
+    def pack(self, weight: Weight) -> Packed:
+        if isinstance(weight, Dense):
+            multiplier, parts = 1.0, [weight.values, None, None]
+        else:
+            multiplier, parts = weight.multiplier, [weight.codes, weight.scales, weight.minimums]
         outputs, inputs = weight.shape
         data = self._arena.take(self._native.packed_bytes(weight.format, outputs, inputs))
+        packed = Packed(weight.format, outputs, inputs, multiplier, data)
+        contiguous = (part if part is None else np.ascontiguousarray(part) for part in parts)
+        self._native.pack(self._pool, self.bind(packed).native, *contiguous)
+        return packed
+
+    def bind(self, packed: Packed, bias: Array | None = None) -> PackedMatrix:
+        format, outputs, inputs = packed.format, packed.outputs, packed.inputs
         bias = None if bias is None else np.pad(bias, (0, -outputs % GROUP))
-        native = self._native.Matrix(weight.format, data, outputs, inputs, 1.0, bias)
-        parts = (
-            (weight.values, None, None) if isinstance(weight, Dense) else (weight.codes, weight.scales, None)
-        )
-        self._native.pack(self._pool, native, *(p if p is None else np.ascontiguousarray(p) for p in parts))
-        return PackedMatrix(native, weight.format, outputs, inputs, (data, bias))
+        native = self._native.Matrix(format, packed.data, outputs, inputs, packed.multiplier, bias)
+        return PackedMatrix(native, format, outputs, inputs, (packed.data, bias))
 
     def vector(self, values: Array) -> Array:
         return values

@@ -19,6 +19,10 @@ struct BFloat {
   uint16_t bits;
 };
 
+struct Float8 {  // E4M3
+  uint8_t bits;
+};
+
 INLINE Floats load(const Half* from) {
   return load_with<uint16_t>(from, [](auto r) -> FloatRegister {
 #if defined(GREENROOM_AVX512)
@@ -45,6 +49,18 @@ INLINE Floats load(const BFloat* from) {
     return FloatRegister(__builtin_convertvector(r, WordRegister) << 16);
 #endif
   });
+}
+
+// With its fields moved into a half's, an E4M3 float keeps its digits and is 256 times smaller.
+INLINE Floats load_over_256(const Float8* from) {
+#if defined(GREENROOM_X86)
+  const auto wide = Register<int16_t, kLanes>(_mm256_cvtepi8_epi16(read<__m128i>(from)));
+#else
+  const auto wide =
+      __builtin_convertvector(read<Register<int8_t, kLanes>>(from), Register<int16_t, kLanes>);
+#endif
+  const Register<int16_t, kLanes> halves = wide << 7 & ~0x4000;
+  return load(reinterpret_cast<const Half*>(&halves));
 }
 
 // Rounds to nearest even. Halves saturate, so that a stored value is always finite.

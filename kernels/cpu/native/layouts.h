@@ -13,26 +13,47 @@ namespace greenroom::ISA {
 
 constexpr int kHalves = kPanel / kLanes;
 
+template <class T>
+struct FloatWeights {
+  static constexpr int kInputsPerScale = 0;
+  T values[kGroup][kLanes];
+
+  void set_scale(int, const Half*) {}
+  INLINE Floats of_input(int k) const { return load(values[k]); }
+};
+
+// Eight bits have too little range to do without a scale.
+template <>
+struct FloatWeights<Float8> {
+  static constexpr int kInputsPerScale = kGroup;
+  Half scales[kLanes];
+  Float8 values[kGroup][kLanes];
+
+  void set_scale(int lane, const Half* scale) { scales[lane] = *scale; }
+  INLINE Floats of_input(int k) const {
+    return load_over_256(values[k]) * (load(scales) * splat(256.0f));
+  }
+};
+
 // Floats, widened as they are read and multiplied by 32-bit activations.
 template <class T>
 struct DenseLayout {
   using Value = T;
-  static constexpr int kInputsPerScale = 0;
+  using Weights = FloatWeights<T>;
+  static constexpr int kInputsPerScale = Weights::kInputsPerScale;
   static constexpr bool kHasMinimums = false;
   static constexpr int kTileRows = kParts == 1 ? 8 : kParts == 2 ? 6 : 3;
 
-  struct Weights {
-    T values[kGroup][kLanes];
-  };
   struct Inputs {
     float values[kGroup];
   };
 
-  static void set_column(Weights& to, int lane, const T* values, const Half*, const Half*) {
+  static void set_column(Weights& to, int lane, const T* values, const Half* scale, const Half*) {
     for (int k = 0; k < kGroup; ++k) to.values[k][lane] = values[k];
+    to.set_scale(lane, scale);
   }
 
-  static Floats weights_of_input(const Weights& w, int k) { return load(w.values[k]); }
+  static Floats weights_of_input(const Weights& w, int k) { return w.of_input(k); }
 
   static INLINE void prepare(const float* from, Inputs& to) { std::memcpy(&to, from, sizeof to); }
 
@@ -41,7 +62,7 @@ struct DenseLayout {
                                 Floats (&sums)[kRows][kWidth]) {
     _Pragma("GCC unroll 4") for (int k = 0; k < kGroup; ++k) {
       Floats weights[kWidth];
-      UNROLL for (int h = 0; h < kWidth; ++h) weights[h] = load(w[h].values[k]);
+      UNROLL for (int h = 0; h < kWidth; ++h) weights[h] = w[h].of_input(k);
       UNROLL for (int r = 0; r < kRows; ++r) {
         const Floats input = splat(x[r * row_stride].values[k]);
         UNROLL for (int h = 0; h < kWidth; ++h) sums[r][h] = fma(weights[h], input, sums[r][h]);
@@ -50,16 +71,24 @@ struct DenseLayout {
   }
 };
 
+enum Levels {
+  kCentred,       // codes count from the middle of their range
+  kFromMinimum,   // codes count from a stored minimum
+  kFloat4Levels,  // codes are E2M1 floats, which doubled are whole numbers
+};
+
 // weight = scale * (code - kZero) + minimum, multiplied by activations rounded to 8 bits with one
 // scale for each group of each row. Sums within a group are integers, and so exact.
-template <int kBits, int kScaleSpan = kGroup, bool kMinimums = false>
+template <int kBits, Levels kLevels = kCentred, int kScaleSpan = kGroup>
 struct QuantizedLayout {
   using Value = uint8_t;
-  using Sum = Dot<kBits>;
+  static constexpr bool kMinimums = kLevels == kFromMinimum;
+  static constexpr int kLevelBits = kLevels == kFloat4Levels ? 5 : kBits;
+  using Sum = Dot<kLevelBits>;
   static constexpr int kInputsPerScale = kScaleSpan;
   static constexpr bool kHasMinimums = kMinimums;
   static constexpr int kTileRows = kParts == 1 ? 6 : kParts == 2 ? 4 : 2;
-  static constexpr int kZero = kMinimums ? 0 : 1 << (kBits - 1);
+  static constexpr int kZero = kMinimums ? 0 : 1 << (kLevelBits - 1);
   static constexpr int kScales = kGroup / kScaleSpan;
   static constexpr int kQuads = kGroup / 4;
 
@@ -109,6 +138,11 @@ struct QuantizedLayout {
                 const int shift = high_shift(q) - 4;
                 return IntRegister((shift < 0 ? r << -shift : r >> shift) & kHighMask << 4);
               });
+    }
+    if constexpr (kLevels == kFloat4Levels) {
+      static constexpr uint8_t kLevelOfCode[] = {16, 17, 18, 19, 20, 22, 24, 28,
+                                                 16, 15, 14, 13, 12, 10, 8,  4};
+      return look_up_bytes(kLevelOfCode, codes);
     }
     return codes;
   }

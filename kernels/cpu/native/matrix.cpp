@@ -148,9 +148,19 @@ constexpr Format format(std::string_view name) {
 }
 
 constexpr Format kFormats[] = {
-    format<DenseLayout<float>>("float32"),   format<DenseLayout<Half>>("float16"),
-    format<DenseLayout<BFloat>>("bfloat16"), format<QuantizedLayout<8>>("q8_0"),
+    format<DenseLayout<float>>("float32"),
+    format<DenseLayout<Half>>("float16"),
+    format<DenseLayout<BFloat>>("bfloat16"),
+    format<DenseLayout<Float8>>("fp8"),
+    format<QuantizedLayout<8>>("q8_0"),
+    format<QuantizedLayout<8, kFromMinimum>>("q8_1"),
+    format<QuantizedLayout<6, kCentred, 16>>("q6_k"),
+    format<QuantizedLayout<5>>("q5_0"),
+    format<QuantizedLayout<5, kFromMinimum>>("q5_1"),
     format<QuantizedLayout<4>>("q4_0"),
+    format<QuantizedLayout<4, kFromMinimum>>("q4_1"),
+    format<QuantizedLayout<4, kFloat4Levels>>("mxfp4"),
+    format<QuantizedLayout<4, kFloat4Levels, 16>>("nvfp4"),
 };
 
 }  // namespace

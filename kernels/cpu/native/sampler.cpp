@@ -34,7 +34,8 @@ Candidate likeliest(Logits logits) {
   Floats peaks = splat(-kInfinity);
   for (size_t i = 0; i < logits.size(); i += kLanes) peaks = max(load(&logits[i]), peaks);
   const float peak = max_lane(peaks);
-  for (size_t i = 0; i < logits.size(); i += kLanes) {
+  // With nothing above -infinity, the search would find the padding.
+  for (size_t i = 0; peak > -kInfinity && i < logits.size(); i += kLanes) {
     if (const uint32_t lanes = lanes_at_least(load(&logits[i]), splat(peak))) {
       return {peak, int(i) + std::countr_zero(lanes)};
     }

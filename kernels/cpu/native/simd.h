@@ -169,6 +169,27 @@ INLINE float max_lane(Floats v) {
   return fold<float>(v, [](auto a, auto b) { return a > b ? a : b; });
 }
 
+// Replaces each byte, which must be below 16, with that entry of the table.
+INLINE Ints look_up_bytes(const uint8_t (&table)[16], Ints indices) {
+  return lanewise(
+      [&](IntRegister r) {
+#if defined(GREENROOM_AVX512)
+        return IntRegister(_mm512_shuffle_epi8(
+            _mm512_maskz_broadcast_i32x4(0xffff, read<__m128i>(table)), __m512i(r)));
+#elif defined(GREENROOM_AVX2)
+        return IntRegister(
+            _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(read<__m128i>(table)), __m256i(r)));
+#elif defined(GREENROOM_NEON)
+        return IntRegister(vqtbl1q_u8(vld1q_u8(table), uint8x16_t(r)));
+#else
+        auto bytes = Register<uint8_t, 16>(r);
+        for (int i = 0; i < 16; ++i) bytes[i] = table[bytes[i]];
+        return IntRegister(bytes);
+#endif
+      },
+      indices);
+}
+
 // Bit i is set where a[i] >= b[i].
 INLINE uint32_t lanes_at_least(Floats a, Floats b) {
   uint32_t mask = 0;
