@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Callable
 
-from greenroom.spec.options import FLOAT_BYTES, QUANTIZATIONS, WorkerOptions
+from greenroom.spec.options import FLOAT_BYTES, QUANTIZATIONS, WEIGHT_CACHE_MODES, WorkerOptions
 from greenroom.spec.sizes import parse_size
 
 _DTYPES = {"auto": None, "half": "float16", "float": "float32"} | {name: name for name in FLOAT_BYTES}
@@ -45,6 +45,19 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SIZE",
         help="such as 256MB (default: half the memory left free)",
     )
+    add(
+        "--weight-cache",
+        choices=WEIGHT_CACHE_MODES,
+        default="map",
+        help="how packed weights on disk are used (default: %(default)s)",
+    )
+    add(
+        "--weight-cache-size",
+        type=size,
+        default=WorkerOptions().weight_cache_bytes,
+        metavar="SIZE",
+        help="the most disk that they take (default: 20GB)",
+    )
     add("--backend", metavar="NAME", help="cpu or reference (default: cpu, if it was built)")
     add("--threads", type=integer(1, 1024), metavar="N", help="compute threads (default: the usable cores)")
 
@@ -58,4 +71,6 @@ def worker_options(arguments: argparse.Namespace) -> WorkerOptions:
         kv_cache_dtype=_DTYPES[arguments.kv_cache_dtype],
         kv_cache_bytes=arguments.kv_cache_size,
         max_model_len=arguments.max_model_len,
+        weight_cache=arguments.weight_cache,
+        weight_cache_bytes=arguments.weight_cache_size,
     )

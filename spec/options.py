@@ -7,6 +7,8 @@ from greenroom.spec.topology import Topology
 
 FLOAT_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 QUANTIZATIONS = ("q8_0", "q4_0")
+WEIGHT_CACHE_MODES = ("map", "copy", "off")
+SPECULATION_MODES = ("auto", "off", "suffix")
 PAGE_TOKENS = 16  # a block is a whole number of these
 
 
@@ -38,6 +40,8 @@ class WorkerOptions(msgspec.Struct, frozen=True, kw_only=True):
     kv_cache_dtype: str | None = None
     kv_cache_bytes: int | None = None
     max_model_len: int | None = None
+    weight_cache: str = "off"  # one of WEIGHT_CACHE_MODES
+    weight_cache_bytes: int = 20 * 10**9
 
 
 class Deployment(msgspec.Struct, frozen=True, kw_only=True):
@@ -47,5 +51,6 @@ class Deployment(msgspec.Struct, frozen=True, kw_only=True):
     checkpoint: Checkpoint
     model_names: tuple[str, ...]
     chat_template: str | None = None
+    speculative: str = "auto"  # one of SPECULATION_MODES
     batch: BatchOptions = BatchOptions()
     worker: WorkerOptions = WorkerOptions()

@@ -1,20 +1,22 @@
 """Brings a model up: chooses the back end, plans the memory, loads the weights, records the ops."""
 
 import logging
+import threading
 import time
 
 import blake3
 import msgspec
 
-from greenroom.kernels.backend import Backend, Capacity, open_backend
+from greenroom.kernels.backend import Backend, Capacity, Forward, Packer, open_backend
 from greenroom.kv.sizing import plan_cache
 from greenroom.spec.checkpoint import Checkpoint
 from greenroom.spec.machine import free_memory, usable_cores
 from greenroom.spec.options import FLOAT_BYTES, BatchOptions, WorkerOptions
 from greenroom.transport.messages import CacheInfo
 from greenroom.workers.loading.digest import weights_digest
-from greenroom.workers.loading.safetensors import SafetensorsSource
-from greenroom.workers.loading.weights import Weights
+from greenroom.workers.loading.packed_cache import cache_path, read_cache, write_cache
+from greenroom.workers.loading.sources import open_source
+from greenroom.workers.loading.weights import TensorSource, Weights
 from greenroom.workers.models import MODELS
 from greenroom.workers.runner import Runner
 
@@ -29,7 +31,7 @@ def start_runner(
     backend = backend or open_backend(options.backend, threads)
     log.info("Back end: %s", backend.description)
 
-    source = SafetensorsSource(checkpoint.tensors)
+    source = open_source(checkpoint)
     census = source.census()
     loaded_as = {
         stored: (options.quantization or options.dtype or stored) if stored in FLOAT_BYTES else stored
@@ -44,16 +46,33 @@ def start_runner(
     for line in plan.explanation:
         log.info("%s", line)
 
-    model = MODELS[config.family](config, Weights(source, backend, options.dtype, options.quantization))
+    model, digest = _load_model(checkpoint, source, backend, options, threads)
     capacity = Capacity(
         batch.max_num_batched_tokens, batch.max_output_rows, plan.num_blocks, batch.block_size, kv_dtype
     )
     runner = Runner(backend, backend.compile(model, capacity))
 
     numerics = f"{backend.numerics}/{options.quantization or options.dtype or 'stored'}/kv-{kv_dtype}"
-    identity = msgspec.msgpack.encode((weights_digest(checkpoint, threads), config, numerics))
+    identity = msgspec.msgpack.encode((digest, config, numerics))
     log.info(
         "Loaded %s weights in %.1f s; numerics id %s", main_format, time.perf_counter() - began, numerics
     )
     root_key = blake3.blake3(identity).digest()
     return runner, CacheInfo(plan.num_blocks, batch.block_size, kv_dtype, plan.max_model_len, root_key)
+
+
+def _load_model(
+    checkpoint: Checkpoint, source: TensorSource, backend: Backend, options: WorkerOptions, threads: int
+) -> tuple[Forward, bytes]:
+    """The model, and the digest of its weights."""
+    path, kept = None, None
+    if options.weight_cache != "off" and isinstance(backend, Packer):
+        path = cache_path(checkpoint, backend.layout, options.dtype, options.quantization)
+        if kept := read_cache(path, mapped=options.weight_cache == "map"):
+            log.info("Using the packed weights in %s", path)
+    packed, digest = kept or ({}, weights_digest(checkpoint, threads))
+    model = MODELS[checkpoint.config.family](checkpoint.config, Weights(source, backend, options, packed))
+    if path and not kept:  # behind the first requests, which need not wait for a disk
+        arguments = (path, packed, digest, options.weight_cache_bytes)
+        threading.Thread(target=write_cache, args=arguments, name="packed-cache").start()
+    return model, digest

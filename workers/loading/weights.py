@@ -1,12 +1,15 @@
 """What a model asks for its parameters: by their Hugging Face names, with the shapes it expects."""
 
 from collections import Counter
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any, Protocol
 
-from greenroom.kernels.backend import Backend
+from greenroom.kernels.backend import Backend, Packer
 from greenroom.kernels.ops import Matrix, Vector
-from greenroom.kernels.weights import GROUP, Dense, Weight
+from greenroom.kernels.weights import GROUP, Array, Dense, Packed, Weight
 from greenroom.spec.errors import SetupError
+from greenroom.spec.options import WorkerOptions
 
 
 class TensorSource(Protocol):
@@ -18,13 +21,17 @@ class TensorSource(Protocol):
 
 
 class Weights:
+    """`packed` may hold matrices from an earlier start, and gains those that are packed now."""
+
     def __init__(
-        self, source: TensorSource, backend: Backend, dtype: str | None, quantization: str | None
+        self, source: TensorSource, backend: Backend, options: WorkerOptions, packed: dict[str, Packed]
     ) -> None:
         self._source = source
         self._backend = backend
-        self._dtype = dtype
-        self._quantization = quantization
+        self._packer = backend if isinstance(backend, Packer) else None
+        self._dtype = options.dtype
+        self._quantization = options.quantization
+        self._packed = packed
 
     def __contains__(self, name: str) -> bool:
         return name in self._source
@@ -33,17 +40,29 @@ class Weights:
         return self._backend.vector(self._read(name, (size,)).to_float32())
 
     def matrix(self, layer: str, outputs: int, inputs: int, *, bias: bool = False) -> Matrix:
+        name = f"{layer}.weight"
         offsets = self._read(f"{layer}.bias", (outputs,)).to_float32() if bias else None
-        return self._backend.matrix(self._convert(self._read(f"{layer}.weight", (outputs, inputs))), offsets)
+        return self._place(name, lambda: self._convert(self._read(name, (outputs, inputs))), offsets)
 
     def exact_matrix(self, name: str, outputs: int, inputs: int) -> Matrix:
         """A matrix that is never quantised, for small ones that decide much, as a router does."""
-        return self._backend.matrix(self._read(name, (outputs, inputs)))
+        return self._place(name, lambda: self._read(name, (outputs, inputs)))
 
     def slices(self, name: str, shape: tuple[int, ...], indices: list[Any]) -> list[Matrix]:
         """Matrices that the checkpoint stacks in one tensor."""
-        stack = self._read(name, shape)
-        return [self._backend.matrix(self._convert(stack.select(index))) for index in indices]
+        stack = cache(lambda: self._read(name, shape))
+
+        def load(index: Any) -> Weight:
+            return self._convert(stack().select(index))
+
+        return [self._place(f"{name}[{index}]", partial(load, index)) for index in indices]
+
+    def _place(self, key: str, load: Callable[[], Weight], bias: Array | None = None) -> Matrix:
+        if self._packer is None:
+            return self._backend.matrix(load(), bias)
+        if key not in self._packed:
+            self._packed[key] = self._packer.pack(load())
+        return self._packer.bind(self._packed[key], bias)
 
     def _read(self, name: str, shape: tuple[int, ...]) -> Weight:
         cure = "Check that the weights and the configuration belong to the same model."
