@@ -141,12 +141,52 @@ class Step(Message, frozen=True):
     admissions: list[Admission]
     table_updates: list[TableUpdate]
     spans: list[tuple[int, int, int, int]]  # slot, first position, positions, output rows
+    drafts: dict[int, list[int]] = {}  # by slot: guesses at the next tokens, which end its span
 
 
 class StepResult(Message, frozen=True):
     number: int
     token_ids: list[int]  # one for each output row
     scores: dict[int, TokenScores]  # by output row
+    model_s: float = 0.0
+    since_last_s: float = 0.0  # from the end of the model's last step to the start of this one
+
+
+def verified(draft: list[int], sampled: list[int]) -> list[int]:
+    """The sampled tokens that stand: each one that followed only right guesses."""
+    right = 0
+    while right < len(draft) and draft[right] == sampled[right]:
+        right += 1
+    return sampled[: right + 1]
+
+
+# Between scheduler and drafter
+
+
+class DraftContext(Record, frozen=True):
+    sequence_id: int
+    scope: Scope
+    prompt_length: int
+    greedy: bool
+    token_ids: list[int]  # those that the drafter has not yet been sent
+
+
+class Propose(Message, frozen=True):
+    round: int
+    streams: list[DraftContext]
+    ended: list[DraftContext]
+    min_confidence: float  # a token less likely than this would not repay its row
+
+
+class Draft(Record, frozen=True):
+    sequence_id: int
+    token_ids: list[int]
+    confidences: list[float]  # that each token, and all before it, are right
+
+
+class Drafts(Message, frozen=True):
+    round: int
+    drafts: list[Draft]
 
 
 # Scheduler to router, and router to tokenizer
@@ -174,9 +214,14 @@ class EngineStats(Record, frozen=True):
     num_waiting: int
     kv_usage: float
     # Since the last report:
-    prefix_queries: int
-    prefix_hits: int
-    preemptions: int
+    prefix_queries: int = 0
+    prefix_hits: int = 0
+    preemptions: int = 0
+    steps: int = 0
+    model_s: float = 0.0
+    between_steps_s: float = 0.0
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 class Outputs(Message, frozen=True):

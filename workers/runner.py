@@ -1,9 +1,10 @@
 """Runs the scheduler's steps on a model, and keeps each slot's tokens and block tables."""
 
+import time
 from array import array
 
 from greenroom.kernels.backend import Backend, Executor, SequenceState
-from greenroom.transport.messages import Step, StepResult
+from greenroom.transport.messages import Step, StepResult, verified
 
 
 class Runner:
@@ -12,6 +13,7 @@ class Runner:
         self.executor = executor
         self._num_cache_groups = num_cache_groups
         self._slots: dict[int, SequenceState] = {}
+        self._ended = time.perf_counter()
 
     def run(self, step: Step) -> StepResult:
         slots = self._slots
@@ -21,14 +23,21 @@ class Runner:
             slots[new.slot] = SequenceState(array("i", new.token_ids), tables, sampler)
         for update in step.table_updates:
             slots[update.slot].block_tables[update.group][update.first :] = array("i", update.block_ids)
+        for slot, draft in step.drafts.items():
+            slots[slot].tokens.extend(draft)
 
         spans = [(slots[slot], start, count, outputs) for slot, start, count, outputs in step.spans]
+        began = time.perf_counter()
         token_ids, scores = self.executor.run(spans)
+        since_last_s, self._ended = began - self._ended, time.perf_counter()
 
         # New tokens are kept here, so that a decode step need not carry them back.
         row = 0
-        for state, start, count, outputs in spans:
+        for slot, start, count, outputs in step.spans:
+            tokens = slots[slot].tokens
             row += outputs
-            if start + count == len(state.tokens):
-                state.tokens.append(token_ids[row - 1])
-        return StepResult(step.number, token_ids, scores)
+            if slot in step.drafts:
+                tokens[start + 1 :] = array("i", verified(step.drafts[slot], token_ids[row - outputs : row]))
+            elif start + count == len(tokens):
+                tokens.append(token_ids[row - 1])
+        return StepResult(step.number, token_ids, scores, self._ended - began, since_last_s)

@@ -3,7 +3,10 @@
 import itertools
 import time
 from bisect import insort
+from collections import defaultdict
+from collections.abc import Mapping
 from operator import attrgetter
+from typing import Any
 
 from greenroom.actors.scheduler.sequence import Sequence
 from greenroom.kv.keys import scope_key
@@ -22,6 +25,7 @@ from greenroom.transport.messages import (
     StepResult,
     Submit,
     TableUpdate,
+    verified,
 )
 
 FULL_ATTENTION = 0  # the cache group in which every layer keeps every token
@@ -43,13 +47,24 @@ class Scheduler:
         self._free_slots = list(range(min(options.max_num_seqs, options.max_num_batched_tokens)))
         self._arrivals = itertools.count()
         self._step_number = 0
+        self._was_idle = True
         self._in_flight: list[tuple[Sequence, int]] = []  # each with its count of output rows
         self._deferred: list[tuple[int, Action]] = []
-        self._prefix_queries = self._prefix_hits = self._preemptions = 0
+        self._tally: dict[str, Any] = defaultdict(int)  # the counts of the next EngineStats
 
     @property
     def busy(self) -> bool:
         return bool(self._in_flight)
+
+    def __contains__(self, sequence_id: int) -> bool:
+        return sequence_id in self._sequences
+
+    def streams(self) -> list[Sequence]:
+        """The running sequences, if the next step will only decode. Otherwise nothing."""
+        prompts = any(
+            len(s.tokens) - s.num_scheduled > 1 or len(s.tokens) == s.prompt_length for s in self._running
+        )
+        return [] if prompts or (self._waiting and self._free_slots) else self._running
 
     def submit(self, new: Submit) -> None:
         length = len(new.token_ids)
@@ -60,6 +75,7 @@ class Scheduler:
             sampling=new.sampling,
             max_tokens=new.max_tokens,
             order=(new.priority, next(self._arrivals)),
+            scope=new.scope,
             scope_key=scope_key(self._model_key, new.scope.tenant, new.scope.salt),
             arrived_at=time.monotonic(),
             num_to_score=0 if new.sampling.prompt_logprobs is None else length - 1,
@@ -81,7 +97,7 @@ class Scheduler:
         for sequence_id in list(self._sequences):
             self.control(sequence_id, "abort")
 
-    def schedule(self) -> Step | None:
+    def schedule(self, drafts: Mapping[int, list[int]] | None = None) -> Step | None:
         """Goes through running and waiting sequences in one order, giving each what it can.
 
         Only later sequences are preempted, so whatever enters the step stays in it. That is why
@@ -89,7 +105,7 @@ class Scheduler:
         compute their common prefix once: the first has all of it scheduled before the next gets any.
         """
         assert not self.busy
-        step = Step(self._step_number + 1, [], [], [])
+        step = Step(self._step_number + 1, [], [], [], {})
         running, waiting = self._running, self._waiting
         # A token is set aside for each stream, so that no long prompt can stall it.
         streams = {s for s in running if len(s.tokens) - s.num_scheduled == 1}
@@ -108,8 +124,13 @@ class Scheduler:
             sequence = running[index]
             index += 1
             if sequence in streams:
-                if self._grow(sequence):
-                    self._add_span(sequence, 1, 1, step)
+                if not self._grow(sequence):
+                    break
+                if drafts and (draft := drafts.get(sequence.id)):
+                    guesses = self._attach_draft(sequence, draft[: min(spare_tokens, spare_rows)], step)
+                    spare_tokens -= guesses
+                    spare_rows -= guesses
+                self._add_span(sequence, 1, 1, step)
                 continue
             self._adopt_cached_blocks(sequence)
             start, first_output = sequence.num_scheduled, sequence.first_output_position
@@ -122,6 +143,7 @@ class Scheduler:
             if end < len(sequence.tokens):
                 spare_tokens = 0  # later prompts may share what is left of this one
         if not step.spans:
+            self._was_idle = True
             return None
         self._step_number = step.number
         return step
@@ -136,6 +158,11 @@ class Scheduler:
                 outputs.append(self._take_rows(sequence, result, row, rows))
                 row += rows
         self._in_flight = []
+        self._tally["steps"] += 1
+        self._tally["model_s"] += result.model_s
+        if not self._was_idle:
+            self._tally["between_steps_s"] += result.since_last_s
+        self._was_idle = False
         deferred, self._deferred = self._deferred, []
         for sequence_id, action in deferred:
             self.control(sequence_id, action)
@@ -143,9 +170,8 @@ class Scheduler:
 
     def take_stats(self) -> EngineStats:
         running, usage = len(self._running), self.pool.num_used / self.pool.num_blocks
-        counts = (self._prefix_queries, self._prefix_hits, self._preemptions)
-        self._prefix_queries = self._prefix_hits = self._preemptions = 0
-        return EngineStats(running, len(self._sequences) - running, usage, *counts)
+        tally, self._tally = self._tally, defaultdict(int)
+        return EngineStats(running, len(self._sequences) - running, usage, **tally)
 
     def _comes_next(self, sequence: Sequence, index: int) -> bool:
         return index >= len(self._running) or sequence.order < self._running[index].order
@@ -192,6 +218,7 @@ class Scheduler:
         sequence.num_cached += max(0, position - sequence.furthest)
         sequence.furthest = max(sequence.furthest, position)
         sequence.num_scheduled = sequence.num_computed = position
+        sequence.num_published = position // self._block_size
 
     def _grow(self, sequence: Sequence) -> bool:
         """Makes room for its newest token. False if that took preempting the sequence itself."""
@@ -203,26 +230,44 @@ class Scheduler:
             sequence.blocks.append(self.pool.allocate())
         return True
 
+    def _attach_draft(self, sequence: Sequence, draft: list[int], step: Step) -> int:
+        """Returns how much of it fits. A guess is never worth preempting for."""
+        room = (len(sequence.blocks) + self.pool.num_free) * self._block_size - len(sequence.tokens)
+        if draft := draft[: max(0, min(room, sequence.tokens_left - 1))]:
+            while len(sequence.blocks) * self._block_size < len(sequence.tokens) + len(draft):
+                sequence.blocks.append(self.pool.allocate())
+            assert sequence.slot is not None
+            sequence.draft = step.drafts[sequence.slot] = draft
+        return len(draft)
+
     def _add_span(self, sequence: Sequence, count: int, outputs: int, step: Step) -> None:
-        slot, start, size = sequence.slot, sequence.num_scheduled, self._block_size
+        slot, start = sequence.slot, sequence.num_scheduled
         assert slot is not None
-        sequence.num_scheduled = end = start + count
-        if end > sequence.furthest:
-            sequence.furthest = end
+        self._advance_to(sequence, start + count)
         if (sent := sequence.num_blocks_sent) < len(sequence.blocks):
             step.table_updates.append(TableUpdate(slot, FULL_ATTENTION, sent, sequence.blocks[sent:]))
             sequence.num_blocks_sent = len(sequence.blocks)
-        if end // size > start // size and self._options.enable_prefix_caching:
-            for index, key in enumerate(sequence.keys(start // size, end // size, size), start // size):
-                self.pool.publish(sequence.blocks[index], key)
+        if sequence.draft:
+            count = outputs = 1 + len(sequence.draft)
         step.spans.append((slot, start, count, outputs))
         self._in_flight.append((sequence, outputs))
 
+    def _advance_to(self, sequence: Sequence, position: int) -> None:
+        """Publishes the blocks that this fills. A guess counts only once it has been verified."""
+        sequence.num_scheduled = position
+        if position > sequence.furthest:
+            sequence.furthest = position
+        first, end = sequence.num_published, position // self._block_size
+        if end > first and self._options.enable_prefix_caching:
+            for index, key in enumerate(sequence.keys(first, end, self._block_size), first):
+                self.pool.publish(sequence.blocks[index], key)
+            sequence.num_published = end
+
     def _take_rows(self, sequence: Sequence, result: StepResult, row: int, rows: int) -> Output:
-        tokens, sampling = sequence.tokens, sequence.sampling
-        index = len(tokens) - sequence.prompt_length
+        index = len(sequence.tokens) - sequence.prompt_length
         prompt_scores = None
-        if scored := min(rows, sequence.num_to_score):
+        if sequence.num_to_score:
+            scored = min(rows, sequence.num_to_score)
             prompt_scores = [result.scores[row + offset] for offset in range(scored)]
             sequence.num_to_score -= scored
             row += scored
@@ -232,26 +277,43 @@ class Scheduler:
         admitted = None
         if index == 0:
             admitted = Admitted(sequence.num_cached, sequence.queued_s or 0.0)
-            self._prefix_queries += sequence.prompt_length
-            self._prefix_hits += sequence.num_cached
-        new = [result.token_ids[row]] if sequence.max_tokens else []
-        scores = [result.scores[row]] if new and sampling.logprobs is not None else None
-        tokens += new
+            self._tally["prefix_queries"] += sequence.prompt_length
+            self._tally["prefix_hits"] += sequence.num_cached
+        if sequence.draft:
+            new = self._take_verified(sequence, sequence.draft, result.token_ids[row : row + rows])
+        else:
+            new = [result.token_ids[row]] if sequence.max_tokens else []
+            sequence.tokens += new
+        scores = None
+        if sequence.sampling.logprobs is not None:
+            scores = [result.scores[row + offset] for offset in range(len(new))]
         finish: FinishReason | None = None
-        if new and new[0] in sampling.stop_token_ids:
+        if new and new[-1] in sequence.sampling.stop_token_ids:
             finish = "stop"
-        elif index + 1 >= sequence.max_tokens:
+        elif index + len(new) >= sequence.max_tokens:
             finish = "length"
         if finish:
             self._withdraw(sequence)
             del self._sequences[sequence.id]
         return Output(sequence.id, index, new, finish, scores, prompt_scores, admitted)
 
+    def _take_verified(self, sequence: Sequence, draft: list[int], sampled: list[int]) -> list[int]:
+        """Right guesses have left right KV. What wrong ones left is overwritten before it is read."""
+        new, stops = verified(draft, sampled), sequence.sampling.stop_token_ids
+        new = new[: next((count for count, token in enumerate(new, 1) if token in stops), None)]
+        sequence.tokens += new
+        sequence.draft = None
+        self._advance_to(sequence, len(sequence.tokens) - 1)
+        sequence.num_computed = sequence.num_scheduled
+        self._tally["draft_tokens"] += len(draft)
+        self._tally["accepted_tokens"] += len(new) - 1
+        return new
+
     def _preempt(self, sequence: Sequence) -> None:
         """Its full blocks stay in the cache, so it often has little to compute again."""
         self._withdraw(sequence)
         insort(self._waiting, sequence, key=_by_order)
-        self._preemptions += 1
+        self._tally["preemptions"] += 1
 
     def _withdraw(self, sequence: Sequence) -> None:
         if sequence.slot is not None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from greenroom.kv.keys import BlockKey, block_key
 from greenroom.spec.sampling import SamplingParams
+from greenroom.transport.messages import Scope
 
 
 @dataclass(slots=True, eq=False)
@@ -20,6 +21,7 @@ class Sequence:
     sampling: SamplingParams
     max_tokens: int
     order: tuple[int, int]  # priority, then arrival; lower runs first
+    scope: Scope
     scope_key: BlockKey
     arrived_at: float
 
@@ -28,6 +30,8 @@ class Sequence:
     num_blocks_sent: int = 0  # how much of `blocks` the worker's table agrees with
     num_scheduled: int = 0
     num_computed: int = 0
+    num_published: int = 0  # blocks
+    draft: list[int] | None = None  # being verified by the step in flight
 
     num_to_score: int = 0  # prompt positions whose log-probability is still owed
     furthest: int = 0  # the most ever scheduled, so that finding its own blocks again is no hit
@@ -39,6 +43,10 @@ class Sequence:
     def first_output_position(self) -> int:
         """The first position whose logits are needed, which no cached block can stand in for."""
         return len(self.tokens) - 1 - self.num_to_score
+
+    @property
+    def tokens_left(self) -> int:
+        return self.prompt_length + self.max_tokens - len(self.tokens)
 
     def keys(self, first: int, end: int, block_size: int) -> list[BlockKey]:
         keys = self._keys

@@ -35,16 +35,16 @@ class Engine:
             rows.append(self.runner.executor.logits(count).copy())
         return np.concatenate(rows)
 
-    def step(self):
-        step = self.scheduler.schedule()
+    def step(self, drafts=None):
+        step = self.scheduler.schedule(drafts)
         return step and self.scheduler.confirm(self.runner.run(step))
 
-    def generate(self, submits):
+    def generate(self, submits, guess=lambda id, generated: []):
         """Each sequence's tokens, scores and prompt scores, by id."""
         results = {submit.sequence_id: ([], [], []) for submit in submits}
         for submit in submits:
             self.scheduler.submit(submit)
-        while (outputs := self.step()) is not None:
+        while (outputs := self.step({id: guess(id, len(own[0])) for id, own in results.items()})) is not None:
             for output in outputs:
                 new = (output.token_ids, output.scores, output.prompt_scores)
                 for so_far, more in zip(results[output.sequence_id], new, strict=True):

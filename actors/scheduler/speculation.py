@@ -1,0 +1,57 @@
+"""The scheduler's side of speculation: what to ask a drafter, and which guesses repay their rows."""
+
+from collections.abc import Container
+
+from greenroom.actors.scheduler.sequence import Sequence
+from greenroom.actors.scheduler.step_cost import StepCost
+from greenroom.transport.messages import Draft, DraftContext, Propose
+
+LEAST_CONFIDENCE = 0.08
+HOPELESS = 0.7  # if only surer guesses than this would pay, drafting is not worth its own time
+
+
+class Speculation:
+    def __init__(self) -> None:
+        self.cost = StepCost()
+        self.round = 0
+        self._num_sent: dict[Sequence, int] = {}
+
+    def restart(self) -> None:
+        """The drafter is new, and knows no sequence."""
+        self._num_sent.clear()
+
+    def ask(self, streams: list[Sequence], unfinished: Container[int]) -> Propose | None:
+        break_even = self.cost.exponent(len(streams))
+        if break_even > HOPELESS:
+            return None
+        gone = [sequence for sequence in self._num_sent if sequence.id not in unfinished]
+        ended = list(map(self._context, gone))
+        for sequence in gone:
+            del self._num_sent[sequence]
+        self.round += 1
+        return Propose(
+            self.round, list(map(self._context, streams)), ended, max(LEAST_CONFIDENCE, break_even)
+        )
+
+    def choose(self, streams: int, drafts: list[Draft]) -> dict[int, list[int]]:
+        """Takes the surest guesses of the whole batch, as many as give the most tokens a second."""
+        guesses = sorted(
+            (-confidence, length, index)
+            for index, draft in enumerate(drafts)
+            for length, confidence in enumerate(draft.confidences, 1)
+        )
+        tokens, time = float(streams), 1.0
+        best_rate, best_count = tokens, 0
+        for count, (negative_confidence, _, _) in enumerate(guesses, 1):
+            tokens -= negative_confidence
+            time *= self.cost.growth(streams + count - 1)
+            if tokens / time > best_rate:
+                best_rate, best_count = tokens / time, count
+        # A draft's confidences only fall, so its longest chosen prefix comes last.
+        return {drafts[i].sequence_id: drafts[i].token_ids[:length] for _, length, i in guesses[:best_count]}
+
+    def _context(self, sequence: Sequence) -> DraftContext:
+        new = sequence.tokens[self._num_sent.get(sequence, 0) :]
+        self._num_sent[sequence] = len(sequence.tokens)
+        greedy = sequence.sampling.temperature == 0
+        return DraftContext(sequence.id, sequence.scope, sequence.prompt_length, greedy, new)

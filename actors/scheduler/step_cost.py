@@ -1,0 +1,46 @@
+"""How a decode step's time grows with its rows, learned from the steps themselves."""
+
+import math
+
+_PRIOR = 0.25  # hopeful, so that drafts get tried
+_LEARNING_RATE = 0.15
+_FORGETTING = 0.001  # a range of rows that once looked dear is tried again in time
+_LARGEST_SURPRISE = 0.3  # more than this, as a log ratio, is some other process taking the core
+
+
+class StepCost:
+    """Between 2^i and 2^(i+1) rows, time grows as rows^exponent[i].
+
+    The exponent is near 0 while a step is bound by reading weights, and near 1 once it is bound by
+    arithmetic. Only the ratio of consecutive steps over the same streams is used, which cancels
+    out both the context's length and the machine's drift.
+    """
+
+    def __init__(self) -> None:
+        self._exponents = [_PRIOR] * 32
+        self._last: tuple[int, int, float] | None = None
+
+    def exponent(self, rows: int) -> float:
+        return self._exponents[rows.bit_length() - 1]
+
+    def growth(self, rows: int) -> float:
+        """The time of rows + 1 over the time of `rows`."""
+        return math.pow(1 + 1 / rows, self.exponent(rows))
+
+    def observe(self, streams: int, rows: int, seconds: float) -> None:
+        last, self._last = self._last, (streams, rows, seconds)
+        octave = rows.bit_length() - 1
+        self._exponents[octave] += _FORGETTING * (_PRIOR - self._exponents[octave])
+        if last is None or last[0] != streams or last[1] == rows or min(last[2], seconds) <= 0:
+            return
+        (few, quick), (many, slow) = sorted([last[1:], (rows, seconds)])
+        # How much of each octave lies between the two row counts, as a log ratio.
+        shares = {
+            octave: math.log(min(many, 2 << octave) / max(few, 1 << octave))
+            for octave in range(few.bit_length() - 1, many.bit_length())
+        }
+        surprise = math.log(slow / quick) - sum(self._exponents[o] * share for o, share in shares.items())
+        surprise = max(-_LARGEST_SURPRISE, min(_LARGEST_SURPRISE, surprise))
+        gain = _LEARNING_RATE * surprise / (0.1 + sum(share * share for share in shares.values()))
+        for octave, share in shares.items():
+            self._exponents[octave] = max(0.0, min(1.0, self._exponents[octave] + gain * share))

@@ -1,0 +1,218 @@
+"""The real scheduler and runner over an invented model whose cache can be checked exactly."""
+
+import random
+
+import pytest
+
+from greenroom.actors.scheduler.scheduler import Scheduler
+from greenroom.spec.options import BatchOptions
+from greenroom.spec.sampling import SamplingParams, TokenScores
+from greenroom.transport.messages import CacheInfo, Scope, Submit
+from greenroom.workers.runner import Runner
+
+BLOCK = 4
+STOP = 0
+
+
+def next_token(prefix):
+    return hash(tuple(prefix)) % 23
+
+
+def plain_run(submit):
+    tokens = list(submit.token_ids)
+    for _ in range(submit.max_tokens):
+        tokens.append(next_token(tokens))
+        if tokens[-1] in submit.sampling.stop_token_ids:
+            break
+    return tokens[len(submit.token_ids) :]
+
+
+class InventedModel:
+    """A position's "KV" is the hash of its prefix, so a stale or misplaced block is always caught."""
+
+    def __init__(self, options):
+        self.options = options
+        self.cache = {}
+        self.rows_computed = 0
+
+    def sampler(self, params, prompt_length):
+        return params
+
+    def run(self, spans):
+        assert sum(span[2] for span in spans) <= self.options.max_num_batched_tokens
+        assert sum(span[3] for span in spans) <= self.options.max_output_rows
+        assert len(spans) <= self.options.max_num_seqs
+
+        def entry(state, position):
+            place = (state.block_tables[0][position // BLOCK], position % BLOCK)
+            return place, hash((state.sampler.seed, *state.tokens[: position + 1]))
+
+        for state, start, count, _ in spans:
+            self.cache.update(entry(state, position) for position in range(start, start + count))
+            self.rows_computed += count
+        tokens, scores = [], {}
+        for state, start, count, outputs in spans:
+            for place, expected in (entry(state, position) for position in range(start + count)):
+                assert self.cache[place] == expected
+            for position in range(start + count - outputs, start + count):
+                scores[len(tokens)] = TokenScores(-position, 1, [], [])
+                tokens.append(next_token(state.tokens[: position + 1]))
+        return tokens, scores
+
+
+class Rig:
+    def __init__(self, num_blocks=1000, **options):
+        options = BatchOptions(block_size=BLOCK, **options)
+        self.model = InventedModel(options)
+        self.runner = Runner(self.model, self.model)
+        self.scheduler = Scheduler(options, CacheInfo(num_blocks, BLOCK, "float16", num_blocks * BLOCK, b""))
+        self.submits, self.tokens, self.scored, self.cached, self.finished = {}, {}, {}, {}, []
+
+    def submit(self, prompt, max_tokens=4, priority=0, salt=0, **sampling):
+        id = len(self.submits)
+        # The salt doubles as the seed, so that the model notices a block from another scope.
+        params = SamplingParams(seed=salt, **sampling)
+        self.submits[id] = Submit(id, list(prompt), params, max_tokens, priority, Scope(salt=str(salt)))
+        self.tokens[id], self.scored[id] = [], []
+        self.scheduler.submit(self.submits[id])
+        return id
+
+    def step(self, drafts=None, meanwhile=lambda: None):
+        step = self.scheduler.schedule(drafts)
+        meanwhile()
+        if step is None:
+            return False
+        for output in self.scheduler.confirm(self.runner.run(step)):
+            id = output.sequence_id
+            assert id not in self.finished and output.first_index == len(self.tokens[id])
+            self.tokens[id] += output.token_ids
+            self.scored[id] += [
+                -score.logprob for score in (output.prompt_scores or []) + (output.scores or [])
+            ]
+            if output.admitted:
+                self.cached[id] = output.admitted.cached_tokens
+            if output.finish_reason:
+                self.finished.append(id)
+        return True
+
+    def run(self):
+        for _ in range(5000):
+            if not self.step():
+                return
+        raise AssertionError("the scheduler never finished")
+
+
+@pytest.mark.parametrize("seed", range(300))
+def test_any_traffic_gives_the_plain_answers_and_leaks_nothing(seed):
+    rng = random.Random(seed)
+    rig = Rig(
+        num_blocks=rng.choice([15, 20, 40, 200]),
+        max_num_seqs=rng.randint(1, 8),
+        max_num_batched_tokens=rng.choice([1, 3, 7, 16, 64]),
+        enable_prefix_caching=rng.random() < 0.85,
+    )
+    stems = [rng.choices(range(23), k=30) for _ in range(2)]
+    aborted = set()
+
+    def disturb():
+        if rng.random() < 0.3 and len(rig.submits) < 20:
+            prompt = rng.choice(stems)[: rng.randint(1, 30)] + rng.choices(
+                range(23), k=rng.choice([0, 0, 5, 10])
+            )
+            scores = {"logprobs": 0, "prompt_logprobs": 0} if rng.random() < 0.2 else {}
+            stops = (STOP,) * rng.randint(0, 1)
+            rig.submit(
+                prompt,
+                rng.randint(0, 20),
+                rng.randint(0, 2),
+                rng.random() < 0.2,
+                stop_token_ids=stops,
+                **scores,
+            )
+        if rig.submits and rng.random() < 0.15:
+            id, action = rng.choice(list(rig.submits)), rng.choice(["abort", "hold", "resume", "resume"])
+            rig.scheduler.control(id, action)
+            aborted.update([id] * (action == "abort"))
+
+    def guess(id):
+        truth = plain_run(rig.submits[id])[len(rig.tokens[id]) :]
+        return truth[: rng.randint(0, 9)] + rng.choices(range(23), k=rng.randint(0, 3))
+
+    for _ in range(120):
+        disturb()
+        rig.step({id: guess(id) for id in rig.submits if seed % 2 and rng.random() < 0.5}, meanwhile=disturb)
+    for id in rig.submits:
+        rig.scheduler.control(id, "resume")
+    rig.run()
+
+    assert set(rig.submits) - aborted <= set(rig.finished)
+    for id in rig.finished:
+        submit = rig.submits[id]
+        assert rig.tokens[id] == plain_run(submit)
+        assert rig.cached[id] < len(submit.token_ids)
+        if submit.sampling.prompt_logprobs is not None:
+            assert rig.scored[id] == list(range(len(submit.token_ids) - 1 + len(rig.tokens[id])))
+    stats = rig.scheduler.take_stats()
+    assert (stats.num_running, stats.num_waiting, rig.scheduler.pool.num_used) == (0, 0, 0)
+
+
+@pytest.mark.parametrize("budget", [5, 16, 256])
+def test_requests_that_arrive_together_compute_their_prefix_once(budget):
+    rig = Rig(max_num_batched_tokens=budget)
+    ids = [rig.submit([*range(40), own], max_tokens=1) for own in range(4)]
+    rig.run()
+    assert rig.model.rows_computed == 40 + 4
+    assert [rig.cached[id] for id in ids] == [0, 40, 40, 40]
+
+
+def test_an_overtaken_prompt_adopts_what_the_other_computed():
+    rig = Rig(max_num_batched_tokens=8)
+    rig.submit([*range(40), 1], max_tokens=1, priority=1)
+    rig.step()
+    rig.submit([*range(40), 2], max_tokens=1, priority=0)
+    rig.run()
+    assert rig.finished == [1, 0]
+    assert rig.model.rows_computed == 40 + 2
+
+
+def test_a_long_prompt_never_stalls_a_stream_even_of_lower_priority():
+    rig = Rig(max_num_batched_tokens=8)
+    stream = rig.submit([1, 2], max_tokens=50, priority=5)
+    rig.step()
+    prompt = rig.submit(range(70))
+    for steps in range(1, 11):
+        rig.step()
+        assert len(rig.tokens[stream]) == 1 + steps
+    assert len(rig.tokens[prompt]) == 1
+
+
+@pytest.mark.parametrize("limit", [{"max_num_seqs": 1}, {"num_blocks": 8}], ids=["slots", "blocks"])
+@pytest.mark.parametrize(("priority", "order"), [(-1, [1, 0]), (0, [0, 1])])
+def test_only_a_higher_priority_displaces_a_running_sequence(limit, priority, order):
+    rig = Rig(**limit)
+    rig.submit(range(20), max_tokens=10)
+    rig.step()
+    rig.submit(range(1, 21), max_tokens=2, priority=priority)
+    rig.run()
+    assert rig.finished == order
+    assert rig.scheduler.take_stats().preemptions == (priority < 0)
+
+
+def test_a_held_sequence_frees_its_blocks_and_resumes_from_the_cache():
+    rig = Rig()
+    id = rig.submit(range(16), max_tokens=5)
+    rig.step(meanwhile=lambda: rig.scheduler.control(id, "hold"))
+    assert not rig.step() and rig.scheduler.pool.num_used == 0
+    rig.scheduler.control(id, "resume")
+    rig.run()
+    assert rig.tokens[id] == plain_run(rig.submits[id])
+    assert rig.model.rows_computed == 16 + 4
+
+
+def test_right_guesses_save_steps_and_are_counted():
+    rig = Rig()
+    id = rig.submit(range(6), max_tokens=9)
+    rig.step()
+    rig.step({id: [*plain_run(rig.submits[id])[1:6], 99]})
+    stats = rig.scheduler.take_stats()
+    assert (len(rig.tokens[id]), stats.steps, stats.draft_tokens, stats.accepted_tokens) == (7, 2, 6, 5)
