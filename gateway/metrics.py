@@ -5,27 +5,8 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, gene
 from greenroom.transport.messages import CacheInfo, EngineStats
 
 _SECONDS = [
-    0.005,
-    0.01,
-    0.02,
-    0.04,
-    0.06,
-    0.08,
-    0.1,
-    0.15,
-    0.25,
-    0.5,
-    0.75,
-    1,
-    2.5,
-    5,
-    10,
-    20,
-    40,
-    80,
-    160,
-    640,
-]
+    0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.15, 0.25, 0.5, 0.75, 1, 2.5, 5, 10, 20, 40, 80, 160, 640
+]  # fmt: skip
 _LABEL = ["model_name"]
 NO_ENGINE = EngineStats(0, 0, 0.0, 0, 0, 0)
 

@@ -45,23 +45,18 @@ class Encoder:
         self, prompt: Prompt, request: Generate, sampling: SamplingParams, limit: int
     ) -> Encoded:
         field = "messages" if isinstance(prompt, ChatPrompt) else "prompt"
-        keep = request.text.truncate_prompt_tokens
+        keep = _tokens_to_keep(request, limit)
         if isinstance(prompt, TokenPrompt):
             text, token_ids = None, prompt.token_ids
         else:
             text = prompt.text if isinstance(prompt, TextPrompt) else self._render(prompt)
-            if (
-                keep is None and len(text) > limit * self._vocabulary.longest_token
-            ):  # too long to be worth encoding
+            # Requests are encoded in turn, so no time goes to text that cannot fit.
+            most_characters = limit * self._vocabulary.longest_token
+            if keep is None and len(text) > most_characters:
                 raise _too_long(limit, f"`{field}` has {len(text)} characters", field)
-            token_ids = self._vocabulary.encode(text, request.text.add_special_tokens)
-        if keep is not None:
-            keep = (
-                keep
-                if keep > 0
-                else max(1, limit - (1 if request.max_tokens is None else request.max_tokens))
-            )
-            text, token_ids = (None, token_ids[-keep:]) if len(token_ids) > keep else (text, token_ids)
+            token_ids = self._vocabulary.encode(text[-2 * most_characters :], request.text.add_special_tokens)
+        if keep is not None and len(token_ids) > keep:
+            text, token_ids = None, token_ids[-keep:]
         if not token_ids:
             raise RequestError(f"`{field}` is empty.", field)
         self._check_ids(token_ids, field)
@@ -86,6 +81,14 @@ class Encoder:
             raise RequestError(
                 f"`{field}` has the token id {outside}, but ids run from 0 to {self._vocab_size - 1}.", field
             )
+
+
+def _tokens_to_keep(request: Generate, limit: int) -> int | None:
+    """-1 asks for as many as leave room for the answer."""
+    if request.text.truncate_prompt_tokens != -1:
+        return request.text.truncate_prompt_tokens
+    answer = max(1, request.sampling.min_tokens) if request.max_tokens is None else request.max_tokens
+    return max(1, limit - answer)
 
 
 def _max_tokens(request: Generate, prompt_tokens: int, limit: int, field: str) -> int:

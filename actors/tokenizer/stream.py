@@ -1,6 +1,7 @@
 """One sequence's tokens as a stream of text, ending at the first stop string."""
 
 import codecs
+from bisect import bisect_right
 from collections.abc import Set
 
 from greenroom.actors.tokenizer.encoder import Encoded
@@ -14,7 +15,7 @@ class StopScanner:
 
     def __init__(self, stops: tuple[str, ...], include_stop: bool) -> None:
         self.held = ""
-        self._stops = stops
+        self._stops = sorted(stops)
         self._include_stop = include_stop
 
     def feed(self, new: str, may_stop: bool) -> tuple[str, str | None]:
@@ -28,16 +29,17 @@ class StopScanner:
                 start, length, stop = found
                 self.held = ""
                 return text[: start + length if self._include_stop else start], stop
-        safe = min(self._start_of_prefix(text, stop) for stop in self._stops)
-        self.held = text[safe:]
-        return text[:safe], None
-
-    @staticmethod
-    def _start_of_prefix(text: str, stop: str) -> int:
-        start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
-        while start >= 0 and not stop.startswith(text[start:]):
-            start = text.find(stop[0], start + 1)
-        return len(text) if start < 0 else start
+        # A tail that begins any stop string begins the next one in sorted order. Each turn releases
+        # a character for good, so many long stop strings cost little more than one.
+        stops = self._stops
+        for safe in range(len(text)):
+            tail = text[safe:]
+            after = bisect_right(stops, tail)
+            if after < len(stops) and stops[after].startswith(tail):
+                self.held = tail
+                return text[:safe], None
+        self.held = ""
+        return text, None
 
 
 class TextStream:

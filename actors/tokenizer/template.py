@@ -54,13 +54,14 @@ class ChatTemplate:
         if not continue_final_message:
             return self._render(variables)
         # The text is cut where the last message ends, which a mark finds whatever the template adds.
+        # The space after the mark shows whether the template trims messages, as it must trim this one.
         *earlier, last = variables["messages"]
         mark = secrets.token_hex(16)
-        marked = last | {"content": last["content"] + mark}
-        text, found, _ = self._render(variables | {"messages": [*earlier, marked]}).rpartition(mark)
+        marked = last | {"content": f"{last['content']}{mark} "}
+        text, found, rest = self._render(variables | {"messages": [*earlier, marked]}).rpartition(mark)
         if not found:
             raise RequestError("The chat template leaves out the final message.", "continue_final_message")
-        return text
+        return text if rest.startswith(" ") else text.rstrip()
 
     def _render(self, variables: dict[str, Any]) -> str:
         try:

@@ -1,5 +1,6 @@
 """From deltas to OpenAI's response objects. A whole response is built like a stream of one chunk."""
 
+import codecs
 import time
 from collections import defaultdict
 from typing import Any, ClassVar
@@ -45,6 +46,7 @@ class Reply:
         self._body = body
         self._exchange = exchange
         self._opened: set[int] = set()
+        self._tokens_told = 0
         self._prompt_scores: dict[int, list[ScoredToken]] = defaultdict(list)
         name = self.object_names[body.stream]
         self._head = {
@@ -54,20 +56,20 @@ class Reply:
             "model": model,
         }
 
-    def usage(self) -> Json:
+    def _usage(self, completion_tokens: int) -> Json:
         exchange = self._exchange
         return {
             "prompt_tokens": exchange.prompt_tokens,
-            "completion_tokens": exchange.completion_tokens,
-            "total_tokens": exchange.prompt_tokens + exchange.completion_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": exchange.prompt_tokens + completion_tokens,
             "prompt_tokens_details": {"cached_tokens": exchange.cached_tokens},
         }
 
     def usage_chunk(self) -> Json:
-        return self._head | {"choices": [], "usage": self.usage()}
+        return self._head | {"choices": [], "usage": self._usage(self._exchange.completion_tokens)}
 
     def whole(self, deltas: list[Delta]) -> Json:
-        return self.render(join_deltas(deltas)) | {"usage": self.usage()}
+        return self.render(join_deltas(deltas)) | {"usage": self._usage(self._exchange.completion_tokens)}
 
     def chunk(self, delta: Delta) -> Json | None:
         """None if there is nothing to tell yet. Clients time the first chunk as the first token."""
@@ -80,6 +82,12 @@ class Reply:
             return self.render([delta])
         self._prompt_scores[delta.index] += delta.prompt_logprobs or ()
         return None
+
+    def chunk_with_usage(self, delta: Delta) -> Json | None:
+        """Counts the tokens up to this chunk. The exchange may be ahead, if the client reads slowly."""
+        self._tokens_told += len(delta.token_ids)
+        chunk = self.chunk(delta)
+        return chunk and chunk | {"usage": self._usage(self._tokens_told)}
 
     def render(self, deltas: list[Delta]) -> Json:
         response = self._head.copy()
@@ -123,13 +131,30 @@ class Reply:
         return fields
 
 
+class _Offsets:
+    """Where tokens start, in characters. Tokens that share a character start at the same one."""
+
+    def __init__(self) -> None:
+        self._characters = 0
+        self._undecoded = b""
+
+    def advance(self, piece: bytes) -> int:
+        start, data = self._characters, self._undecoded + piece
+        if self._undecoded and piece and piece[0] & 0xC0 != 0x80:
+            start += 1  # the character before was left unfinished, and reads as U+FFFD
+        text, used = codecs.utf_8_decode(data, "replace", False)
+        self._characters += len(text)
+        self._undecoded = data[used:]
+        return start
+
+
 class CompletionReply(Reply):
     object_names = ("text_completion", "text_completion")
 
     def __init__(self, body: CompletionBody, exchange: Exchange, model: str) -> None:
         super().__init__(body, exchange, model)
         self._alternatives = body.logprobs
-        self._offsets: dict[int, int] = defaultdict(int)
+        self._offsets: dict[int, _Offsets] = defaultdict(_Offsets)
 
     def _fill(self, choice: Json, delta: Delta) -> None:
         choice["text"] = delta.text
@@ -147,23 +172,18 @@ class CompletionReply(Reply):
     def _logprobs(self, index: int, tokens: list[ScoredToken]) -> Json | None:
         if self._alternatives is None:
             return None
-        texts, offsets = [_text(token) for token in tokens], []
-        for text in texts:
-            offsets.append(self._offsets[index])
-            self._offsets[index] += len(text)
         return {
-            "tokens": texts,
+            "tokens": [_text(token) for token in tokens],
             "token_logprobs": [token.logprob for token in tokens],
             "top_logprobs": [None if token.logprob is None else self._top(token) for token in tokens],
-            "text_offset": offsets,
+            "text_offset": [self._offsets[index].advance(token.piece) for token in tokens],
         }
 
     def _top(self, token: ScoredToken) -> Json:
         top: Json = {}
         for each in (*token.alternatives[: self._alternatives], token):
-            top.setdefault(
-                _text(each), each.logprob
-            )  # parts of characters all read alike; the likeliest stays
+            # Parts of characters all read alike. The likeliest stays.
+            top.setdefault(_text(each), each.logprob)
         return top
 
 

@@ -10,6 +10,7 @@ from greenroom.spec.errors import RequestError
 
 MAX_CHOICES = 128
 MAX_PROMPTS = 1024
+MAX_MESSAGES = 16384
 MAX_LOGPROBS = 20
 
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
@@ -75,7 +76,7 @@ class ChatMessage(msgspec.Struct):
 
 
 class ChatBody(Body, kw_only=True):
-    messages: Annotated[list[ChatMessage], Meta(min_length=1)]
+    messages: Annotated[list[ChatMessage], Meta(min_length=1, max_length=MAX_MESSAGES)]
     logprobs: bool = False
     top_logprobs: Alternatives = 0
     add_special_tokens: bool = False  # the template writes its own

@@ -56,11 +56,11 @@ class OpenAiRoutes:
 
     async def _complete(self, http: web.Request) -> web.StreamResponse:
         body = parse_body(await http.read(), CompletionBody)
-        return await self._answer(http, body, completion_request(body, self._defaults), CompletionReply)
+        return await self._answer(http, body, completion_request, CompletionReply)
 
     async def _chat(self, http: web.Request) -> web.StreamResponse:
         body = parse_body(await http.read(), ChatBody)
-        return await self._answer(http, body, chat_request(body, self._defaults), ChatReply)
+        return await self._answer(http, body, chat_request, ChatReply)
 
     async def _list_models(self, http: web.Request) -> web.Response:
         return json_response({"object": "list", "data": [self._card(name) for name in self._model_names]})
@@ -82,18 +82,28 @@ class OpenAiRoutes:
         self,
         http: web.Request,
         body: AnyBody,
-        request: Generate,
+        translate: Callable[[AnyBody, GenerationDefaults], Generate],
         shape: Callable[[AnyBody, Exchange, str], Reply],
     ) -> web.StreamResponse:
         model = self._served_name(body.model)
         self.num_answering += 1
         try:
-            with self._exchanges.open(request) as exchange:
+            with self._exchanges.open(translate(body, self._defaults)) as exchange:
                 await exchange.accepted()
                 write = _write_stream if body.stream else _write_whole
                 return await write(http, body, exchange, shape(body, exchange, model))
+        except RequestError as error:
+            raise _in_callers_words(error, body) from None
         finally:
             self.num_answering -= 1
+
+
+def _in_callers_words(error: RequestError, body: Body) -> RequestError:
+    """The limit on an answer's length has two names outside, and one inside."""
+    if body.max_completion_tokens is None:
+        return error
+    param = "max_completion_tokens" if error.param == "max_tokens" else error.param
+    return RequestError(error.message.replace("`max_tokens`", "`max_completion_tokens`"), param, error.status)
 
 
 async def _write_whole(http: web.Request, body: Body, exchange: Exchange, reply: Reply) -> web.StreamResponse:
@@ -111,6 +121,7 @@ async def _write_stream(
     http: web.Request, body: Body, exchange: Exchange, reply: Reply
 ) -> web.StreamResponse:
     options = body.stream_options or StreamOptions()
+    render = reply.chunk_with_usage if options.continuous_usage_stats else reply.chunk
     response = web.StreamResponse(headers=_STREAM_HEADERS)
     with contextlib.suppress(ConnectionError):
         await response.prepare(http)
@@ -118,9 +129,7 @@ async def _write_stream(
             while deltas := await exchange.read():
                 events = []
                 for delta in deltas:
-                    if chunk := reply.chunk(delta):
-                        if options.continuous_usage_stats:
-                            chunk["usage"] = reply.usage()
+                    if chunk := render(delta):
                         events.append(_event(chunk))
                 if events:
                     await response.write(b"".join(events))

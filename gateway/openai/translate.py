@@ -20,6 +20,8 @@ from greenroom.transport.messages import (
 )
 
 COMPLETION_MAX_TOKENS = 16  # OpenAI's default for /v1/completions
+MAX_DEPTH = 64  # of free-form JSON, which is later walked by recursion
+MAX_BIASES = 1 << 18  # in all, since every sequence is sent its own copy
 _GREEDY_BELOW = 1e-5
 Number = TypeVar("Number", int, float)
 
@@ -41,6 +43,8 @@ def chat_request(body: ChatBody, defaults: GenerationDefaults) -> Generate:
             "`continue_final_message` and `add_generation_prompt` cannot both be true.",
             "continue_final_message",
         )
+    _check_depth([body.chat_template_kwargs], "chat_template_kwargs")
+    _check_depth([message.tool_calls for message in body.messages], "messages")
     opens_turn = not body.continue_final_message and body.add_generation_prompt is not False
     variables = {"messages": list(map(template_message, body.messages)), "add_generation_prompt": opens_turn}
     if clash := next(iter(variables.keys() & body.chat_template_kwargs.keys()), None):
@@ -62,6 +66,17 @@ def template_message(message: ChatMessage) -> dict[str, Any]:
         "role": "system" if message.role == "developer" else message.role,
         "content": "\n".join(part.text for part in content) if isinstance(content, list) else content or "",
     }
+
+
+def _check_depth(values: list[Any], field: str) -> None:
+    for _ in range(MAX_DEPTH):
+        nested = [value for value in values if isinstance(value, dict | list)]
+        values = [
+            inner for value in nested for inner in (value.values() if isinstance(value, dict) else value)
+        ]
+        if not values:
+            return
+    raise RequestError(f"`{field}` is nested more than {MAX_DEPTH} levels deep.", field)
 
 
 def _prompts(body: CompletionBody) -> list[Prompt]:
@@ -135,6 +150,8 @@ def _request(
         raise RequestError("`min_tokens` is more than `max_tokens`.", "min_tokens")
     if body.best_of not in (None, body.n):
         raise RequestError("`best_of` is supported only when it equals `n`.", "best_of")
+    if len(body.logit_bias) * len(prompts) * body.n > MAX_BIASES:
+        raise RequestError(f"`logit_bias` has more than {MAX_BIASES} entries over all answers.", "logit_bias")
     return Generate(
         request_id=f"{prefix}-{secrets.token_hex(16)}",
         prompts=prompts,

@@ -1,0 +1,104 @@
+"""The gateway's bookkeeping, on invented messages from the tokenizer."""
+
+import contextlib
+
+import pytest
+
+from greenroom.gateway.exchange import MAX_BACKLOG, MAX_OPEN_SEQUENCES, Exchanges
+from greenroom.gateway.metrics import NO_ENGINE, Metrics
+from greenroom.gateway.openai.replies import CompletionReply
+from greenroom.gateway.openai.requests import CompletionBody
+from greenroom.gateway.openai.translate import completion_request
+from greenroom.spec.checkpoint import GenerationDefaults
+from greenroom.spec.errors import RequestError
+from greenroom.transport.messages import (
+    Accepted,
+    Admitted,
+    ControlRequest,
+    Delta,
+    Deltas,
+    EncodedPrompt,
+    ScoredToken,
+)
+
+
+class Front:
+    def __init__(self):
+        self.sent = []
+        self.exchanges = Exchanges(self.sent.append, Metrics("model", True))
+        self.exchanges.refusal = None
+
+    @property
+    def actions(self):
+        return [message.action for message in self.sent if isinstance(message, ControlRequest)]
+
+    @contextlib.contextmanager
+    def open(self, **fields):
+        body = CompletionBody(prompt="x", **fields)
+        with self.exchanges.open(completion_request(body, GenerationDefaults())) as exchange:
+            self.exchanges.accept(Accepted(exchange.request.request_id, [EncodedPrompt(3, None, None)]))
+            yield exchange, CompletionReply(body, exchange, "model")
+
+    def deliver(self, exchange, text="a", **fields):
+        admitted = None if exchange.completion_tokens else Admitted(0, 0.0)
+        delta = Delta(exchange.request.request_id, 0, text, [7], admitted=admitted, **fields)
+        self.exchanges.deliver(Deltas([delta], NO_ENGINE))
+
+
+@pytest.fixture
+def front():
+    return Front()
+
+
+async def test_a_backlog_holds_the_request_until_it_is_read(front):
+    with front.open() as (exchange, _):
+        for _ in range(2 * MAX_BACKLOG):
+            front.deliver(exchange)
+        assert front.actions == ["hold"]
+        assert len(await exchange.read()) == 2 * MAX_BACKLOG
+    assert front.actions == ["hold", "resume", "abort"]
+
+
+async def test_a_finished_request_is_not_aborted(front):
+    with front.open() as (exchange, _):
+        front.deliver(exchange, finish_reason="stop")
+        assert [len(await exchange.read()) for _ in range(2)] == [1, 0]
+    assert front.actions == []
+
+
+async def test_a_failure_comes_after_the_text_before_it(front):
+    with front.open() as (exchange, _):
+        front.deliver(exchange)
+        front.exchanges.fail_all("The worker died.")
+        front.deliver(exchange, "late")
+        assert [delta.text for delta in await exchange.read()] == ["a"]
+        with pytest.raises(RequestError, match="worker died"):
+            await exchange.read()
+
+
+def test_admission_is_bounded_and_recovers(front):
+    with contextlib.ExitStack() as stack:
+        for _ in range(MAX_OPEN_SEQUENCES // 128):
+            stack.enter_context(front.open(n=128))
+        with pytest.raises(RequestError) as caught, front.open():
+            pass
+    assert caught.value.status == 429
+    with front.open(n=128) as (exchange, _):
+        assert front.sent[-1] is exchange.request
+
+
+async def test_continuous_usage_counts_up_to_each_chunk(front):
+    with front.open(stream=True) as (exchange, reply):
+        for text in ("", "é", "b"):
+            front.deliver(exchange, text)
+        chunks = [reply.chunk_with_usage(delta) for delta in await exchange.read()]
+    assert [chunk and chunk["usage"]["completion_tokens"] for chunk in chunks] == [None, 2, 3]
+
+
+async def test_text_offsets_count_characters(front):
+    pieces = [b"a", b"\xe4", b"\xb8", b"\x96b", b"\xc3", b"cd", b"e"]  # a 世 b U+FFFD c d e
+    with front.open(logprobs=0) as (exchange, reply):
+        for piece in pieces:
+            front.deliver(exchange, logprobs=[ScoredToken(7, piece, -1.0, 1)])
+        [choice] = reply.whole(await exchange.read())["choices"]
+    assert choice["logprobs"]["text_offset"] == [0, 1, 1, 1, 3, 4, 6]
