@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from greenroom.cli.flags import add_model_arguments, integer, worker_options
 from greenroom.cli.hub import find_checkpoint
-from greenroom.cli.results import result_path, write_json
+from greenroom.cli.results import result_path, show, write_json
 from greenroom.spec.checkpoint import Checkpoint
 from greenroom.spec.errors import SetupError
 from greenroom.spec.options import WorkerOptions
@@ -54,7 +54,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     progress = tqdm(chunks, unit="chunk", leave=False, disable=None)
     result = _summarize([score_chunk(chunk, model, base) for chunk in progress])
-    print(_render(result, context), flush=True)
+    show(_render(result, context))
     if arguments.json:
         settings = {name: value for name, value in vars(arguments).items() if name != "json"}
         write_json(arguments.json, {"settings": settings, **result})

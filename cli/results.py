@@ -1,14 +1,23 @@
-"""The files that a measuring command leaves its results in."""
+"""Where a measuring command leaves its results: the terminal, and files."""
 
 import argparse
 import contextlib
 import json
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from greenroom.spec.errors import SetupError
+
+
+def show(text: str) -> None:
+    """A reader that leaves early, such as `head`, must not cost a run its files or its exit status."""
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes again as it exits
 
 
 def result_path(text: str) -> Path:

@@ -10,7 +10,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from greenroom.cli.flags import integer
-from greenroom.cli.results import result_path, write_json, writing
+from greenroom.cli.results import result_path, show, write_json, writing
 from greenroom.spec.errors import SetupError
 
 USAGE = "URL [options]"
@@ -206,7 +206,7 @@ def run(arguments: argparse.Namespace) -> None:
     outcomes = uvloop.run(client.send_all(target, requests, concurrency))
     limits = dict(arguments.goodput)
     summary = report.summarize(outcomes, limits)
-    print(report.render(summary), flush=True)
+    show(report.render(summary))
 
     if arguments.json:
         used = vars(arguments) | options | {"model": target.model, "concurrency": concurrency}

@@ -76,9 +76,10 @@ def jsonl_requests(*, file: Path, requests: int | None, field: str, output_len: 
     for place, value in itertools.islice(_objects(file), requests):
         line = _convert(place, value | {"prompt": value.get(field)}, _PromptLine)
         if line.prompt is None and line.messages is None:
+            keys = [key for key in value if value[key] is not None]
             raise SetupError(
-                f"{place} has neither {field!r} nor 'messages'.",
-                f"Add one, or give --field the key that holds the prompt. The line has {list(value)}.",
+                f"{place} has no value for {field!r} or 'messages'.",
+                f"Add one, or give --field the key that holds the prompt. The line has {keys}.",
             )
         found.append(
             Request(_prompt(place, line), line.max_completion_tokens or line.max_tokens or output_len)

@@ -143,6 +143,14 @@ def test_a_server_that_never_answers(bench, mock, tmp_path):
         bench(mock.url, *prompts_file(tmp_path, "hang"), *flags)
 
 
+def test_a_closed_pipe_does_not_lose_the_results(mock, tmp_path):
+    command = [sys.executable, "-P", "-m", "greenroom.cli", "bench", mock.url, "--json", tmp_path / "out"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        process.stdout.close()
+    assert process.returncode == 0
+    assert json.loads((tmp_path / "out").read_text())["completed"] == 32
+
+
 def test_a_server_that_is_not_up(bench):
     with socket.socket() as unheard:
         unheard.bind(("127.0.0.1", 0))

@@ -8,6 +8,7 @@ from tokenizers import Tokenizer, processors
 
 from greenroom.cli.main import main
 from support.checkpoints import write_checkpoint
+from support.gguf_files import convert
 
 TEXT = Path(__file__).parents[2] / "LICENSE"
 
@@ -91,3 +92,10 @@ def test_mistakes_are_explained(evaluate, tiny, tmp_path):
     ):
         with pytest.raises(SystemExit, match=message):
             evaluate(tiny, *flags, text=text)
+
+
+def test_a_gguf_file_against_its_source(evaluate, tmp_path):
+    write_checkpoint(tmp_path / "source")
+    convert(tmp_path / "source", tmp_path / "model.gguf")
+    result = evaluate(tmp_path / "model.gguf", "--against", tmp_path / "source", "--chunks", 1)
+    assert abs(result["kl_divergence"]["value"]) < 1e-6

@@ -37,21 +37,21 @@ def test_intervals_cover_the_true_ratio_as_often_as_they_claim():
 
 
 @pytest.mark.parametrize(
-    ("row", "new", "regressed"),
+    ("row", "new", "verdict"),
     [
-        ("decode", [90, 91, 89], True),
-        ("decode", [98, 98, 98], False),  # certain, but small
-        ("decode", [60, 120, 90], False),  # large, but noise
-        ("decode", [120, 121, 119], False),
-        ("perplexity", [101, 101.1, 100.9], True),
-        ("perplexity", [100, 100, 100], False),
-        ("perplexity", [90, 91, 89], False),
+        ("decode", [90, 91, 89], "REGRESSED"),
+        ("decode", [98, 98, 98], "ok"),  # certain, but small
+        ("decode", [60, 120, 90], "unclear"),  # large, but noise
+        ("decode", [120, 121, 119], "ok"),
+        ("perplexity", [101, 101.1, 100.9], "REGRESSED"),
+        ("perplexity", [100, 100, 100], "ok"),
+        ("perplexity", [90, 91, 89], "ok"),
     ],
 )
-def test_verdicts(row, new, regressed, capsys):
+def test_verdicts(row, new, verdict, capsys):
     pairs = {row: ([100] * 3, new), "batch": ([1, 2], [1, 2])}
-    assert compare.report(pairs, 0.03, 0.005) == regressed
-    assert ("REGRESSED" in capsys.readouterr().out) == regressed
+    assert compare.report(pairs, 0.03, 0.005) == (verdict == "REGRESSED")
+    assert capsys.readouterr().out.splitlines()[1].endswith(verdict)
 
 
 def test_an_unknown_revision_is_named(tmp_path):
