@@ -92,6 +92,7 @@ def read_gguf_checkpoint(path: Path) -> Checkpoint:
         raise SetupError(f"{path} lacks {error}.", "Convert the model again, or use another file.") from None
     except (ValueError, TypeError, ZeroDivisionError) as error:
         raise SetupError(f"{path} has unusable metadata: {error}.", REDOWNLOAD) from None
+    _check_expert_types(stored, path)
     stored.pop("rope_freqs.weight", None)  # it is now part of the configuration
     tensors = {_hugging_face_name(name, path): tensor for name, tensor in stored.items()}
     return Checkpoint(str(path), config, tensors, eos_token_ids, defaults, format="gguf")
@@ -118,6 +119,17 @@ def _hugging_face_name(name: str, path: Path) -> str:
     )
 
 
+def _check_expert_types(tensors: dict[str, TensorInfo], path: Path) -> None:
+    """The experts op prepares its input once, for both the gate and the up matrices."""
+    for name, gate in tensors.items():
+        up = tensors.get(name.replace("ffn_gate_exps", "ffn_up_exps"), gate)
+        if up.dtype != gate.dtype:
+            raise SetupError(
+                f"{path} has {name} in {gate.dtype} but its ffn_up_exps in {up.dtype}.",
+                "Use a file in which the two have one type, as a plain Q4_K_M or Q8_0 file does.",
+            )
+
+
 def _model_config(metadata: Json, tensors: dict[str, TensorInfo], path: Path) -> ModelConfig:
     family = metadata["general.architecture"]
     own = _section(metadata, f"{family}.")
@@ -129,6 +141,9 @@ def _model_config(metadata: Json, tensors: dict[str, TensorInfo], path: Path) ->
             f"Use a GGUF file of one of these: {', '.join(ARCHITECTURES)}.",
         )
     raw = {field: metadata[f"{family}.{key}"] for field, key in _REQUIRED_KEYS.items()}
+    layers = {name.split(".")[1] for name in tensors if name.startswith("blk.")}
+    if raw["num_hidden_layers"] != len(layers):
+        raise ValueError(f"block_count is {raw['num_hidden_layers']}, but {len(layers)} layers have tensors")
     raw |= _renamed(own, _OPTIONAL_KEYS)
     head_dim = raw.setdefault("head_dim", raw["hidden_size"] // raw["num_attention_heads"])
     raw.setdefault("attention_multiplier", head_dim**-0.5)

@@ -27,6 +27,11 @@ def _spread(field: Array, bits: int, run: int) -> Array:
     return codes.view(np.uint8).ravel()
 
 
+def _join(nibbles: Array, high_bits: Array) -> Array:
+    codes: Array = nibbles | high_bits * 16
+    return codes
+
+
 def _q8_codes(blocks: Array) -> Array:
     return _bytes(blocks["low"]) ^ 0x80  # from two's complement to an offset of 128
 
@@ -36,7 +41,7 @@ def _q4_codes(blocks: Array) -> Array:
 
 
 def _q5_codes(blocks: Array) -> Array:
-    return _q4_codes(blocks) | np.unpackbits(_bytes(blocks["high"]), bitorder="little") * 16
+    return _join(_q4_codes(blocks), np.unpackbits(_bytes(blocks["high"]), bitorder="little"))
 
 
 def _q4_k_codes(blocks: Array) -> Array:
@@ -44,11 +49,11 @@ def _q4_k_codes(blocks: Array) -> Array:
 
 
 def _q5_k_codes(blocks: Array) -> Array:
-    return _q4_k_codes(blocks) | _spread(blocks["high"], 1, 32) * 16
+    return _join(_q4_k_codes(blocks), _spread(blocks["high"], 1, 32))
 
 
 def _q6_k_codes(blocks: Array) -> Array:
-    return _spread(blocks["low"], 4, 64) | _spread(blocks["high"], 2, 32) * 16
+    return _join(_spread(blocks["low"], 4, 64), _spread(blocks["high"], 2, 32))
 
 
 def _stored_scaling(blocks: Array) -> Scaling:
