@@ -10,6 +10,7 @@ ACTOR_CLASSES = {
     "tokenizer": "greenroom.actors.tokenizer.actor:TokenizerActor",
     "router": "greenroom.actors.router:Router",
     "scheduler": "greenroom.actors.scheduler.actor:SchedulerActor",
+    "drafter": "greenroom.actors.drafter.actor:DrafterActor",
     "worker": "greenroom.workers.actor:Worker",
 }
 

@@ -27,7 +27,9 @@ def size(text: str) -> int:
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a Hugging Face model id, or a folder")
+    parser.add_argument(
+        "model", metavar="MODEL", help="a Hugging Face id, a folder, a GGUF file, or ID:FILE.gguf"
+    )
     add = parser.add_argument_group("model").add_argument
     add("--revision", help="the branch, tag or commit of a hub model")
     add("--dtype", choices=_DTYPES, default="auto", help="how weights are held (default: as stored)")

@@ -15,7 +15,7 @@ from greenroom.cli.hub import find_checkpoint
 from greenroom.spec.errors import SetupError
 from greenroom.spec.logs import configure_logging
 from greenroom.spec.machine import allowed_cpus
-from greenroom.spec.options import PAGE_TOKENS, BatchOptions, Deployment
+from greenroom.spec.options import PAGE_TOKENS, SPECULATION_MODES, BatchOptions, Deployment
 from greenroom.spec.text_files import read_text
 from greenroom.spec.topology import SUPERVISOR, Topology
 
@@ -41,6 +41,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         name, default = f"--{flag.replace('_', '-')}", getattr(defaults, flag)
         add(name, type=kind, default=default, metavar="N", help=f"{meaning} (default: {default})")
     add("--enable-prefix-caching", action=argparse.BooleanOptionalAction, default=True, help="on by default")
+    add(
+        "--speculative",
+        choices=SPECULATION_MODES,
+        default="auto",
+        help="auto: suffix decoding, if the topology has a drafter (default: %(default)s)",
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -48,6 +54,10 @@ def run(arguments: argparse.Namespace) -> None:
     # The quick checks come before a download that may take minutes.
     topology = find_topology(arguments.topology)
     _check_cores(topology)
+    if arguments.speculative == "suffix" and not topology.actors_of_kind("drafter"):
+        raise SetupError(
+            "--speculative suffix needs a drafter.", "Add an actor of that kind to the topology."
+        )
     chat_template = _read_template(arguments.chat_template)
     with _bind(arguments.host, arguments.port) as listener:
         deployment = Deployment(
@@ -55,6 +65,7 @@ def run(arguments: argparse.Namespace) -> None:
             checkpoint=find_checkpoint(arguments.model, arguments.revision),
             model_names=tuple(arguments.served_model_name or [arguments.model]),
             chat_template=chat_template,
+            speculative=arguments.speculative,
             batch=BatchOptions(**{name: getattr(arguments, name) for name in BatchOptions.__struct_fields__}),
             worker=worker_options(arguments),
         )

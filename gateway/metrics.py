@@ -8,7 +8,18 @@ _SECONDS = [
     0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.15, 0.25, 0.5, 0.75, 1, 2.5, 5, 10, 20, 40, 80, 160, 640
 ]  # fmt: skip
 _LABEL = ["model_name"]
-NO_ENGINE = EngineStats(0, 0, 0.0, 0, 0, 0)
+NO_ENGINE = EngineStats(0, 0, 0.0)
+# By the field of EngineStats that each one adds up.
+_ENGINE_COUNTERS = {
+    "prefix_queries": ("vllm:prefix_cache_queries", "Prompt tokens looked up in the cache."),
+    "prefix_hits": ("vllm:prefix_cache_hits", "Prompt tokens found in the cache."),
+    "preemptions": ("vllm:num_preemptions", "Sequences that had to give up their blocks."),
+    "draft_tokens": ("vllm:spec_decode_num_draft_tokens", "Guessed tokens that were verified."),
+    "accepted_tokens": ("vllm:spec_decode_num_accepted_tokens", "Guessed tokens that were right."),
+    "steps": ("greenroom:steps", "Model steps."),
+    "model_s": ("greenroom:model_seconds", "Time in model steps, sampling included."),
+    "between_steps_s": ("greenroom:between_steps_seconds", "Time between steps while there was work."),
+}
 
 
 class Metrics:
@@ -19,7 +30,7 @@ class Metrics:
         self._stats = NO_ENGINE
 
         def counter(name: str, meaning: str) -> Counter:
-            return Counter(f"vllm:{name}", meaning, _LABEL, registry=registry).labels(model_name)
+            return Counter(name, meaning, _LABEL, registry=registry).labels(model_name)
 
         def seconds(name: str, meaning: str) -> Histogram:
             return Histogram(f"vllm:{name}", meaning, _LABEL, registry=registry, buckets=_SECONDS).labels(
@@ -33,11 +44,9 @@ class Metrics:
         gauge("num_requests_running", "Sequences in the batch.", "num_running")
         gauge("num_requests_waiting", "Sequences waiting for a place in the batch.", "num_waiting")
         gauge("kv_cache_usage_perc", "Share of KV blocks in use, from 0 to 1.", "kv_usage")
-        self.prompt_tokens = counter("prompt_tokens", "Prompt tokens, cached ones included.")
-        self.generation_tokens = counter("generation_tokens", "Generated tokens.")
-        self._prefix_queries = counter("prefix_cache_queries", "Prompt tokens looked up in the cache.")
-        self._prefix_hits = counter("prefix_cache_hits", "Prompt tokens found in the cache.")
-        self._preemptions = counter("num_preemptions", "Sequences that had to give up their blocks.")
+        self.prompt_tokens = counter("vllm:prompt_tokens", "Prompt tokens, cached ones included.")
+        self.generation_tokens = counter("vllm:generation_tokens", "Generated tokens.")
+        self._engine_counters = {field: counter(*described) for field, described in _ENGINE_COUNTERS.items()}
         self.first_token = seconds("time_to_first_token_seconds", "From arrival to the first token.")
         self.inter_token = seconds("inter_token_latency_seconds", "Between a sequence's outputs.")
         self.end_to_end = seconds("e2e_request_latency_seconds", "From arrival to the last token.")
@@ -60,11 +69,9 @@ class Metrics:
 
     def add_stats(self, stats: EngineStats) -> None:
         self._stats = stats
-        if stats.prefix_queries:
-            self._prefix_queries.inc(stats.prefix_queries)
-            self._prefix_hits.inc(stats.prefix_hits)
-        if stats.preemptions:
-            self._preemptions.inc(stats.preemptions)
+        for field, counter in self._engine_counters.items():
+            if count := getattr(stats, field):
+                counter.inc(count)
 
     def render(self) -> bytes:
         return generate_latest(self._registry)

@@ -12,7 +12,8 @@ from greenroom.spec.errors import SetupError, suggest
 from greenroom.spec.text_files import read_text
 
 TOPOLOGY_VERSION = 1
-ACTOR_KINDS = ("gateway", "tokenizer", "router", "scheduler", "worker")
+ACTOR_KINDS = ("gateway", "tokenizer", "router", "scheduler", "worker", "drafter")
+OPTIONAL_KINDS = ("drafter",)
 SUPERVISOR = "supervisor"  # the launcher's own name on the links
 
 Seconds = Annotated[float, msgspec.Meta(gt=0, le=1e6)]
@@ -46,8 +47,11 @@ class Topology(msgspec.Struct, frozen=True):
     actors: dict[str, ActorSpec]
     supervision: Supervision = Supervision()
 
+    def actors_of_kind(self, kind: str) -> list[str]:
+        return [name for name, actor in self.actors.items() if actor.kind == kind]
+
     def actor_of_kind(self, kind: str) -> str:
-        return next(name for name, actor in self.actors.items() if actor.kind == kind)
+        return self.actors_of_kind(kind)[0]
 
     def host_of_kind(self, kind: str) -> str:
         return self.actors[self.actor_of_kind(kind)].host
@@ -141,9 +145,10 @@ def _check_placement(topology: Topology) -> None:
                 suggest(actor.host, topology.hosts),
             )
     for kind in ACTOR_KINDS:
-        count = sum(actor.kind == kind for actor in topology.actors.values())
-        if count != 1:
-            raise SetupError(f"there are {count} actors of kind {kind!r}.", "Declare exactly one.")
+        count = len(topology.actors_of_kind(kind))
+        if count > 1 or (count == 0 and kind not in OPTIONAL_KINDS):
+            cure = f"Declare {'at most' if kind in OPTIONAL_KINDS else 'exactly'} one."
+            raise SetupError(f"there are {count} actors of kind {kind!r}.", cure)
     for host in topology.hosts:
         if not topology.actors_on(host):
             raise SetupError(f"host {host!r} runs no actor.", "Put an actor on it, or remove it.")

@@ -37,6 +37,8 @@ def start_runner(
         stored: (options.quantization or options.dtype or stored) if stored in FLOAT_BYTES else stored
         for stored in census
     }
+    if (options.quantization or options.dtype) and (kept := sorted(census.keys() - FLOAT_BYTES.keys())):
+        log.warning("Weights that are stored quantised (%s) are not converted", ", ".join(kept))
     weight_bytes = sum(
         count * backend.bytes_per_weight(loaded_as[stored]) for stored, count in census.items()
     )
@@ -53,7 +55,7 @@ def start_runner(
     runner = Runner(backend, backend.compile(model, capacity))
 
     numerics = f"{backend.numerics}/{options.quantization or options.dtype or 'stored'}/kv-{kv_dtype}"
-    identity = msgspec.msgpack.encode((digest, config, numerics))
+    identity = msgspec.msgpack.encode((digest, config, checkpoint.quantization, numerics))
     log.info(
         "Loaded %s weights in %.1f s; numerics id %s", main_format, time.perf_counter() - began, numerics
     )

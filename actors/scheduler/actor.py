@@ -1,12 +1,16 @@
-"""The scheduler as an actor: it keeps the worker busy and reports to the router."""
+"""The scheduler as an actor: it keeps the worker busy, asks the drafter, and reports to the router."""
+
+from dataclasses import dataclass
 
 from greenroom.actors.scheduler.scheduler import Scheduler
+from greenroom.actors.scheduler.speculation import Speculation
 from greenroom.spec.options import Deployment
 from greenroom.transport.actor import Actor, PeerDown, PeerUp, Runtime
 from greenroom.transport.messages import (
     Availability,
     CacheInfo,
     ControlSequence,
+    Drafts,
     Output,
     Outputs,
     StepResult,
@@ -14,32 +18,68 @@ from greenroom.transport.messages import (
     WorkerReady,
 )
 
+DRAFT_DEADLINE_S = 0.002
+
 
 class Wake:
     """Posted behind the messages already waiting, so that requests which came together start together."""
 
 
+@dataclass(frozen=True)
+class DraftDeadline:
+    round: int
+
+
 class SchedulerActor(Actor):
     def __init__(self, runtime: Runtime, deployment: Deployment) -> None:
         super().__init__(runtime)
-        self._router = deployment.topology.actor_of_kind("router")
-        self._worker = deployment.topology.actor_of_kind("worker")
+        topology = deployment.topology
+        self._router = topology.actor_of_kind("router")
+        self._worker = topology.actor_of_kind("worker")
+        self._drafter = (
+            None if deployment.speculative == "off" else next(iter(topology.actors_of_kind("drafter")), None)
+        )
+        # On this host the drafter answers in this very turn of the mailbox, and needs no deadline.
+        self._drafter_is_remote = self._drafter not in topology.actors_on(topology.host_of_kind("scheduler"))
         self._options = deployment.batch
         self._cache: CacheInfo | None = None
         self._scheduler: Scheduler | None = None
+        self._speculation = Speculation()
+        self._unreported: list[Output] = []
         self._waking = False
+        self._drafter_is_free = False  # up, and owing no answer
+        self._awaiting_drafts = False
+        self._decode_shape: tuple[int, int] | None = (
+            None  # streams and rows, if the step in flight only decodes
+        )
 
     def handle(self, message: object) -> None:
-        scheduler = self._scheduler
-        if scheduler is None:
-            if isinstance(message, WorkerReady):
+        match message:
+            case WorkerReady() if self._scheduler is None:
                 self._cache = message.cache
                 self._scheduler = Scheduler(self._options, message.cache)
                 self.send(self._router, Availability(self._cache))
-            return
+            case PeerUp(self._drafter):
+                self._speculation.restart()
+                self._drafter_is_free = True
+            case PeerDown(self._drafter):
+                self._drafter_is_free = False
+            case _ if self._scheduler is not None:
+                self._serve(self._scheduler, message)
+
+    def _serve(self, scheduler: Scheduler, message: object) -> None:
         match message:
             case StepResult():
-                self._advance(scheduler, scheduler.confirm(message))
+                if self._decode_shape:
+                    self._speculation.cost.observe(*self._decode_shape, message.model_s)
+                self._unreported += scheduler.confirm(message)
+                self._advance(scheduler)
+            case Drafts():
+                self._drafter_is_free = True
+                if self._awaiting_drafts:
+                    self._step(scheduler, self._speculation.choose(len(scheduler.streams()), message.drafts))
+            case DraftDeadline(self._speculation.round) if self._awaiting_drafts:
+                self._step(scheduler)
             case Submit():
                 scheduler.submit(message)
                 self._wake()
@@ -48,7 +88,7 @@ class SchedulerActor(Actor):
                 self._wake()
             case Wake():
                 self._waking = False
-                self._advance(scheduler, [])
+                self._advance(scheduler)
             case PeerUp(self._router):
                 self.send(self._router, Availability(self._cache))
             case PeerDown(self._router):
@@ -60,8 +100,28 @@ class SchedulerActor(Actor):
             self._waking = True
             self.post(Wake())
 
-    def _advance(self, scheduler: Scheduler, outputs: list[Output]) -> None:
+    def _advance(self, scheduler: Scheduler) -> None:
+        if self._awaiting_drafts:
+            return
+        streams = scheduler.streams() if self._drafter_is_free and not scheduler.busy else []
+        if streams and self._drafter and (request := self._speculation.ask(streams, scheduler)):
+            # A drafter that misses its deadline is not asked again until it has answered.
+            self._drafter_is_free, self._awaiting_drafts = False, True
+            self.send(self._drafter, request)
+            if self._drafter_is_remote:
+                self.post(DraftDeadline(request.round), DRAFT_DEADLINE_S)
+        else:
+            self._step(scheduler)
+
+    def _step(self, scheduler: Scheduler, drafts: dict[int, list[int]] | None = None) -> None:
+        self._awaiting_drafts = False
         # The next step goes out first: reporting is then off the critical path.
-        if not scheduler.busy and (step := scheduler.schedule()):
-            self.send(self._worker, step)
+        if not scheduler.busy:
+            streams = len(scheduler.streams()) if self._drafter else 0
+            if step := scheduler.schedule(drafts if streams else None):
+                self.send(self._worker, step)
+                self._decode_shape = (
+                    (streams, streams + sum(map(len, step.drafts.values()))) if streams else None
+                )
+        outputs, self._unreported = self._unreported, []
         self.send(self._router, Outputs(outputs, scheduler.take_stats()))

@@ -56,7 +56,7 @@ class Scheduler:
     def busy(self) -> bool:
         return bool(self._in_flight)
 
-    def __contains__(self, sequence_id: int) -> bool:
+    def __contains__(self, sequence_id: object) -> bool:
         return sequence_id in self._sequences
 
     def streams(self) -> list[Sequence]:

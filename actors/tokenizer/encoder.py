@@ -12,6 +12,8 @@ from greenroom.spec.errors import RequestError
 from greenroom.spec.sampling import SamplingParams
 from greenroom.transport.messages import ChatPrompt, Generate, Prompt, TextPrompt, TokenPrompt
 
+MAX_PROMPT_SCORES = 2**22  # over all of a request's answers, since the gateway holds them together
+
 
 @dataclass(frozen=True)
 class Encoded:
@@ -39,7 +41,19 @@ class Encoder:
         if sampling.min_tokens and len(stop_ids) == self._vocab_size:
             raise RequestError("`stop_token_ids` leaves no token for `min_tokens`.", "stop_token_ids")
         sampling = replace(sampling, stop_token_ids=tuple(sorted(stop_ids)))
-        return [self._encode_prompt(prompt, request, sampling, max_model_len) for prompt in request.prompts]
+        prompts = [
+            self._encode_prompt(prompt, request, sampling, max_model_len) for prompt in request.prompts
+        ]
+        if sampling.prompt_logprobs is not None:
+            scores = (
+                sum(len(prompt.token_ids) for prompt in prompts) * request.n * (1 + sampling.prompt_logprobs)
+            )
+            if scores > MAX_PROMPT_SCORES:
+                message = (
+                    f"`prompt_logprobs` asks for {scores} log-probabilities; the most is {MAX_PROMPT_SCORES}."
+                )
+                raise RequestError(message, "prompt_logprobs")
+        return prompts
 
     def _encode_prompt(
         self, prompt: Prompt, request: Generate, sampling: SamplingParams, limit: int

@@ -48,17 +48,15 @@ class Vocabulary:
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # The batch call is the one that releases the GIL.
-        ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[
-            0
-        ].ids
-        return ids
+        (encoding,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return list(encoding.ids)
 
     def decode(self, token_ids: list[int]) -> str:
         return str(self._tokenizer.decode(token_ids, skip_special_tokens=False))
 
     def _piece(self, token_id: int, opens_text: bool = False) -> bytes:
         """The token's bytes. At the start of a text, some tokenizers drop a word's leading space."""
-        if token_id in self._added:
+        if token_id in self._added and (self._byte_level or token_id in self.special_ids):
             return str(self._added[token_id]).encode()
         token = self._tokenizer.id_to_token(token_id)
         if token is None:  # models often have more rows than the tokenizer has tokens
@@ -67,7 +65,7 @@ class Vocabulary:
             return b"".join(
                 bytes([_BYTE_OF_CHARACTER[c]]) if c in _BYTE_OF_CHARACTER else c.encode() for c in token
             )
-        if self._byte_fallback and (match := _BYTE_TOKEN.fullmatch(token)):
+        if self._byte_fallback and (match := _BYTE_TOKEN.fullmatch(token)) and int(match[1], 16) >= 0x80:
             return bytes.fromhex(match[1])
         return (self._decode([token]) if opens_text else self._decode(["a", token])[1:]).encode()
 

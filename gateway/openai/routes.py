@@ -106,6 +106,13 @@ def _in_callers_words(error: RequestError, body: Body) -> RequestError:
     return RequestError(error.message.replace("`max_tokens`", "`max_completion_tokens`"), param, error.status)
 
 
+async def _finish(http: web.Request, response: web.StreamResponse, data: bytes = b"") -> None:
+    """Returns once the system has every byte, so that a drain which waits for this loses none."""
+    if http.transport:
+        http.transport.set_write_buffer_limits(0)
+    await response.write_eof(data)
+
+
 async def _write_whole(http: web.Request, body: Body, exchange: Exchange, reply: Reply) -> web.StreamResponse:
     deltas = []
     while more := await exchange.read():
@@ -113,7 +120,7 @@ async def _write_whole(http: web.Request, body: Body, exchange: Exchange, reply:
     response = json_response(reply.whole(deltas))
     with contextlib.suppress(ConnectionError):
         await response.prepare(http)
-        await response.write_eof()
+        await _finish(http, response)
     return response
 
 
@@ -136,5 +143,5 @@ async def _write_stream(
             last = _event(reply.usage_chunk()) if options.include_usage else b""
         except RequestError as error:
             last = _event(error_body(error))
-        await response.write_eof(last + b"data: [DONE]\n\n")
+        await _finish(http, response, last + b"data: [DONE]\n\n")
     return response

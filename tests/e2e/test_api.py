@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import itertools
 import json
 import shutil
 import socket
@@ -143,13 +144,15 @@ def test_the_stream_on_the_wire(server):
         "stream_options": options,
         "stop": None,
         "best_of": 1,
+        "return_token_ids": True,
     }
     with server.open("/v1/completions", body) as response:
         assert response.headers.get_content_type() == "text/event-stream"
         *events, done, nothing = response.read().decode().split("\n\n")
     assert (done, nothing) == ("data: [DONE]", "")
-    counts = [json.loads(event.removeprefix("data: "))["usage"]["completion_tokens"] for event in events]
-    assert counts == list(range(1, 25))
+    chunks = [json.loads(event.removeprefix("data: ")) for event in events]
+    so_far = list(itertools.accumulate(len(chunk["choices"][0]["token_ids"]) for chunk in chunks))
+    assert [chunk["usage"]["completion_tokens"] for chunk in chunks] == so_far and so_far[-1] == 24
 
 
 def test_cached_tokens_are_scoped_by_salt(server):
@@ -295,11 +298,14 @@ def test_metrics_count_a_request(server):
         "e2e_request_latency_seconds_count": 1,
         "request_queue_time_seconds_count": 1,
     }
-    readings = []
+    names, readings = [*growth, "spec_decode_num_accepted_tokens_total"], []
     for _ in range(2):
         complete(server, [9] * 40)
-        readings.append({name: server.metric(f"vllm:{name}", model_name="tiny") for name in growth})
-    assert {name: readings[1][name] - readings[0][name] for name in growth} == growth
+        readings.append({name: server.metric(f"vllm:{name}", model_name="tiny") for name in names})
+    grown = {name: readings[1][name] - readings[0][name] for name in names}
+    # A right guess arrives together with another token, and has no latency of its own.
+    grown["inter_token_latency_seconds_count"] += grown.pop("spec_decode_num_accepted_tokens_total")
+    assert grown == growth
     assert server.metric("vllm:cache_config_info", block_size="16", cache_dtype="float32") == 1
 
 

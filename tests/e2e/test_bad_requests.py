@@ -88,6 +88,7 @@ BAD += [(CHAT, {"messages": messages}) for messages in BAD_MESSAGES]
 BAD += [
     (TEXT, {"logprobs": 21}),
     (TEXT, {"suffix": "x"}),
+    (TEXT, {"prompt_logprobs": 20, "n": 128, "prompt": [[5] * 250] * 8}),
     (TEXT, {"logit_bias": dict.fromkeys(range(400), 1), "prompt": ["x"] * 1000}),
     (CHAT, {"top_logprobs": 2}),
     (CHAT, {"top_logprobs": 21, "logprobs": True}),
@@ -112,7 +113,9 @@ def neighbour(server):
     def stream():
         fields = {"prompt": "the work", "max_tokens": 200, "seed": 1, "extra_body": {"ignore_eos": True}}
         chunks = server.client.completions.create(model=server.model, stream=True, logprobs=0, **fields)
-        return [chunk.choices for chunk in chunks]
+        choices = [choice for chunk in chunks for choice in chunk.choices]
+        logprobs = [value for choice in choices for value in choice.logprobs.token_logprobs]
+        return "".join(choice.text for choice in choices), logprobs
 
     def repeat():
         while True:

@@ -64,7 +64,8 @@ def strike(server, victims, number):
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 @pytest.mark.parametrize(
-    ("topology", "kind"), [("default", "gateway"), ("default", "worker"), *(("split", k) for k in KINDS)]
+    ("topology", "kind"),
+    [("default", "gateway"), ("default", "worker"), *(("split", k) for k in KINDS if k != "drafter")],
 )
 def test_a_host_is_restarted_with_its_group_alone(servers, topology, kind, number):
     strike(servers[topology], {kind}, number)

@@ -48,7 +48,7 @@ def servers(tiny, tmp_path_factory):
 @pytest.mark.parametrize(
     ("topology", "names", "hosts"),
     [
-        ("default", KINDS, ["front"] * 3 + ["engine"] * 2),
+        ("default", KINDS, ["front"] * 3 + ["engine"] * 3),
         ("split", KINDS, KINDS),
         ("one", ["door", "words", "all", "planner", "model"], ["all"] * 5),
     ],
@@ -60,7 +60,7 @@ def test_admin_actors_lists_the_real_processes(servers, topology, names, hosts):
     assert len(children) == len(pids)
     assert server.actors() == [
         {"name": name, "kind": kind, "host": host, "pid": pids[host], "state": "running", "restarts": 0}
-        for name, kind, host in zip(names, KINDS, hosts, strict=True)
+        for name, kind, host in zip(names, KINDS[: len(names)], hosts, strict=True)
     ]
 
 

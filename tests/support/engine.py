@@ -1,13 +1,12 @@
 """The real scheduler and runner in one process, without actors."""
 
 from array import array
-from pathlib import Path
 
 import numpy as np
 
 from greenroom.actors.scheduler.scheduler import Scheduler
+from greenroom.cli.hub import find_checkpoint
 from greenroom.kernels.backend import SequenceState
-from greenroom.spec.checkpoint import read_checkpoint
 from greenroom.spec.options import BatchOptions, WorkerOptions
 from greenroom.spec.sampling import SamplingParams
 from greenroom.workers.startup import start_runner
@@ -17,9 +16,7 @@ class Engine:
     def __init__(self, path, batch=None, backend_object=None, **options):
         self.batch = batch or BatchOptions()
         worker = WorkerOptions(**{"kv_cache_bytes": 64 << 20, "threads": 2} | options)
-        self.runner, self.cache = start_runner(
-            read_checkpoint(Path(path)), worker, self.batch, backend_object
-        )
+        self.runner, self.cache = start_runner(find_checkpoint(str(path)), worker, self.batch, backend_object)
         self.scheduler = Scheduler(self.batch, self.cache)
 
     def logits(self, tokens, chunk=100):

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 
 from greenroom.actors.topologies import SHIPPED
 
-KINDS = ("gateway", "tokenizer", "router", "scheduler", "worker")
+KINDS = ("gateway", "tokenizer", "router", "scheduler", "worker", "drafter")
 
 
 def supervised(folder, name, **limits):

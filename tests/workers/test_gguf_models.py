@@ -6,7 +6,6 @@ import gguf
 import numpy as np
 import pytest
 
-from greenroom.cli.hub import find_checkpoint
 from greenroom.kernels.weights import CODE_FORMATS
 from greenroom.spec.errors import SetupError
 from greenroom.workers.loading.gguf_blocks import BLOCK_TYPES
@@ -16,11 +15,6 @@ from support.gguf_files import Type, convert, random_blocks
 
 TOKENS = random.Random(0).choices(range(VOCAB_SIZE), k=150)
 BLOCKS = ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K", "MXFP4"]
-
-
-@pytest.fixture(autouse=True)
-def engine_takes_files(monkeypatch):
-    monkeypatch.setattr("support.engine.read_checkpoint", lambda path: find_checkpoint(str(path)))
 
 
 def logits(path, backend="cpu"):

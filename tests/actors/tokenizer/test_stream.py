@@ -75,8 +75,7 @@ def test_no_character_is_shown_in_halves(byte_level, text):
 
 
 # Whole characters only: after one stray byte the library gives up on the valid bytes around it too.
-# A space is "▁", and never its byte.
-_CHARACTERS = st.characters(codec="utf-8", exclude_characters=" ").map(lambda c: [3 + b for b in c.encode()])
+_CHARACTERS = st.characters(codec="utf-8").map(lambda c: [3 + b for b in c.encode()])
 _PIECES = st.sampled_from([0, 1, 2, *range(259, 259 + len(WORDS))]).map(lambda token: [token])
 
 
