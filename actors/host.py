@@ -31,7 +31,8 @@ class ActorRuntime:
 
     def post(self, message: object, delay_s: float = 0.0) -> None:
         if delay_s:
-            self._host.loop.call_later(delay_s, self.send, self._name, message)
+            loop = self._host.loop
+            loop.call_soon_threadsafe(loop.call_later, delay_s, self.send, self._name, message)
         else:
             self.send(self._name, message)
 
@@ -64,11 +65,11 @@ class ActorRuntime:
             try:
                 result = job()
             except BaseException as error:
-                host.loop.call_soon_threadsafe(host.fail, error)
+                host.fail(error)
                 return
             self._in_job = False
             self._num_jobs += 1
-            host.loop.call_soon_threadsafe(host.deliver_now, reply_to, result)
+            host.deliver_result(reply_to, result)
 
 
 class Host:
@@ -91,7 +92,9 @@ class Host:
         self._runtimes = {actor: ActorRuntime(self, actor) for actor in topology.actors_on(name)}
         self._actors: dict[str, Actor] = {}
         self._mailbox: deque[tuple[str, object]] = deque()
+        self._turn = threading.RLock()  # held by whichever thread runs handlers or uses the links
         self._dispatching = False
+        self._failed = False
         self._running_hosts: dict[str, int] = {}  # each one's incarnation
         self._failure: asyncio.Future[None] = self.loop.create_future()
         self._links = Links(folder, name, incarnation, self._receive, self._link_broke)
@@ -109,53 +112,71 @@ class Host:
         await self._failure
 
     def fail(self, error: BaseException) -> None:
-        if not self._failure.done():
-            self._failure.set_exception(error)
+        """From any thread."""
+        with self._turn:
+            if not self._failed:
+                self._failed = True
+                self.loop.call_soon_threadsafe(self._failure.set_exception, error)
 
     def beat(self) -> None:
         runtimes = self._runtimes
-        checks = [runtimes[name].check_progress(actor.progress()) for name, actor in self._actors.items()]
-        self.send(SUPERVISOR, Heartbeat(self._name, all(r.is_ready for r in runtimes.values()), all(checks)))
+        with self._turn:
+            checks = [runtimes[name].check_progress(actor.progress()) for name, actor in self._actors.items()]
+            ready = all(runtime.is_ready for runtime in runtimes.values())
+            self.send(SUPERVISOR, Heartbeat(self._name, ready, all(checks)))
 
     def send(self, to: str, message: object) -> None:
         """Messages for other hosts wait in the mailbox too, so that all leave in the order sent."""
-        self._mailbox.append((to, message))
-        if not self._dispatching:
-            self._dispatching = True
-            self.loop.call_soon(self._dispatch)
+        with self._turn:
+            self._mailbox.append((to, message))
+            if not self._dispatching:
+                self._dispatching = True
+                self.loop.call_soon(self._dispatch)
 
-    def deliver_now(self, to: str, message: object) -> None:
-        """The same, without waiting for a turn of the event loop. No handler may be running."""
-        self._mailbox.append((to, message))
-        self._dispatch()
+    def deliver_result(self, to: str, message: object) -> None:
+        """From a job's thread, which runs the handlers itself where it may.
+
+        A step's result then leads to the next step without waking another thread and being woken.
+        """
+        if any(actor.needs_event_loop for actor in self._actors.values()):
+            self.loop.call_soon_threadsafe(self.send, to, message)
+            return
+        with self._turn:
+            self._mailbox.append((to, message))
+            self._dispatch()
 
     def _dispatch(self) -> None:
-        self._dispatching = True
-        mailbox, actors = self._mailbox, self._actors
-        try:
-            while mailbox and not self._failure.done():
-                to, message = mailbox.popleft()
-                if to in actors:
-                    actors[to].handle(message)
-                else:
-                    self._links.send(self._host_of[to], to, message)
-        except Exception as error:
-            self.fail(error)
-        self._dispatching = False
+        with self._turn:
+            self._dispatching = True
+            mailbox, actors = self._mailbox, self._actors
+            try:
+                while mailbox and not self._failed:
+                    to, message = mailbox.popleft()
+                    if to in actors:
+                        actors[to].handle(message)
+                    else:
+                        self._links.send(self._host_of[to], to, message)
+            except Exception as error:
+                self.fail(error)
+            self._dispatching = False
 
     def _receive(self, to: str, message: object) -> None:
         if isinstance(message, Roster):
-            # What came before is handled first, or a message meant for a dead host could reach its successor.
-            self._dispatch()
-            for host, status in message.hosts.items():
-                self._update_peer(host, status)
-            self._tell_actors(message)
-            # Only now may a new host's early messages follow, behind the news that it is up.
-            for host, incarnation in self._running_hosts.items():
-                if host != self._name:
-                    self._links.connect(host, incarnation)
+            with self._turn:
+                self._apply_roster(message)
         elif to in self._actors:
             self.send(to, message)
+
+    def _apply_roster(self, roster: Roster) -> None:
+        # What came before is handled first, or a message meant for a dead host could reach its successor.
+        self._dispatch()
+        for host, status in roster.hosts.items():
+            self._update_peer(host, status)
+        self._tell_actors(roster)
+        # Only now may a new host's early messages follow, behind the news that it is up.
+        for host, incarnation in self._running_hosts.items():
+            if host != self._name:
+                self._links.connect(host, incarnation)
 
     def _update_peer(self, host: str, status: HostStatus) -> None:
         now = status.incarnation if status.state == "running" else None

@@ -37,6 +37,8 @@ class DrainDeadline:
 
 
 class Gateway(Actor):
+    needs_event_loop = True
+
     def __init__(self, runtime: Runtime, deployment: Deployment) -> None:
         super().__init__(runtime)
         self._topology = deployment.topology

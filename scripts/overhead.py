@@ -18,7 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 BATCH = 16
 ROUNDS = 5
-IDLE_S = 20
+IDLE_S = 10
 
 
 async def stream(http: aiohttp.ClientSession, prompt: str, tokens: int) -> None:
@@ -81,7 +81,9 @@ async def measure_steps(http: aiohttp.ClientSession, front: list[psutil.Process]
 async def main() -> None:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command = [str(Path(__file__).with_name("run")), "serve", *sys.argv[1:], "--port", str(port)]
+    run = str(Path(__file__).with_name("run"))
+    subprocess.run([run, "--version"], check=True)  # any rebuild happens here, untimed
+    command = [run, "serve", *sys.argv[1:], "--port", str(port)]
     began = time.perf_counter()
     server = psutil.Popen(command, stderr=subprocess.DEVNULL)
     try:

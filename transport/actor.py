@@ -40,6 +40,8 @@ class Runtime(Protocol):
 
 
 class Actor:
+    needs_event_loop = False  # true if `handle` touches asyncio objects, and so must run on the loop's thread
+
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime
         self.send = runtime.send
@@ -51,7 +53,7 @@ class Actor:
         self.ready()
 
     def handle(self, message: object) -> None:
-        """Must return quickly, since it shares a thread with the host's other actors.
+        """Must return quickly, since a host runs one handler at a time.
 
         An exception ends the host, and the supervisor starts it afresh.
         """

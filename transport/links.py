@@ -152,8 +152,8 @@ class Links:
             log.warning("Could not read a message from host %s: %s", envelope.sender, error)
             message = None
         if message is None or envelope.sequence != peer.num_received:
-            self.disconnect(envelope.sender)
             self._broken(envelope.sender)
+            self.disconnect(envelope.sender)
             return
         peer.num_received += 1
         self._deliver(envelope.to, message)

@@ -7,13 +7,14 @@ from greenroom.actors.scheduler.step_cost import StepCost
 from greenroom.transport.messages import Draft, DraftContext, Propose
 
 LEAST_CONFIDENCE = 0.08
-HOPELESS = 0.7  # if only surer guesses than this would pay, drafting is not worth its own time
+WORTHWHILE_GAIN = 1.05
 
 
 class Speculation:
     def __init__(self) -> None:
         self.cost = StepCost()
         self.round = 0
+        self._rest = 0  # steps to go without asking
         self._num_sent: dict[Sequence, int] = {}
 
     def restart(self) -> None:
@@ -21,9 +22,11 @@ class Speculation:
         self._num_sent.clear()
 
     def ask(self, streams: list[Sequence], unfinished: Container[int]) -> Propose | None:
-        break_even = self.cost.exponent(len(streams))
-        if break_even > HOPELESS:
+        self._rest = min(self._rest, len(streams) - 1)
+        if self._rest:
+            self._rest -= 1
             return None
+        break_even = self.cost.exponent(len(streams))
         gone = [sequence for sequence in self._num_sent if sequence.id not in unfinished]
         ended = list(map(self._context, gone))
         for sequence in gone:
@@ -47,6 +50,10 @@ class Speculation:
             time *= self.cost.growth(streams + count - 1)
             if tokens / time > best_rate:
                 best_rate, best_count = tokens / time, count
+        # Drafting takes time for each stream. After a round that gained little, a batch of n streams
+        # rests for n - 1 steps, so fruitless drafting costs what it costs a single stream.
+        if best_rate < WORTHWHILE_GAIN * streams:
+            self._rest = streams - 1
         # A draft's confidences only fall, so its longest chosen prefix comes last.
         return {drafts[i].sequence_id: drafts[i].token_ids[:length] for _, length, i in guesses[:best_count]}
 

@@ -2,7 +2,7 @@
 
 import math
 
-_PRIOR = 0.25  # hopeful, so that drafts get tried
+_PRIORS = [0.1, 0.2, 0.3, 0.5] + [0.7] * 28  # hopeful for a CPU, so that drafts get tried
 _LEARNING_RATE = 0.15
 _FORGETTING = 0.001  # a range of rows that once looked dear is tried again in time
 _LARGEST_SURPRISE = 0.3  # more than this, as a log ratio, is some other process taking the core
@@ -17,7 +17,7 @@ class StepCost:
     """
 
     def __init__(self) -> None:
-        self._exponents = [_PRIOR] * 32
+        self._exponents = list(_PRIORS)
         self._last: tuple[int, int, float] | None = None
 
     def exponent(self, rows: int) -> float:
@@ -30,7 +30,7 @@ class StepCost:
     def observe(self, streams: int, rows: int, seconds: float) -> None:
         last, self._last = self._last, (streams, rows, seconds)
         octave = rows.bit_length() - 1
-        self._exponents[octave] += _FORGETTING * (_PRIOR - self._exponents[octave])
+        self._exponents[octave] += _FORGETTING * (_PRIORS[octave] - self._exponents[octave])
         if last is None or last[0] != streams or last[1] == rows or min(last[2], seconds) <= 0:
             return
         (few, quick), (many, slow) = sorted([last[1:], (rows, seconds)])

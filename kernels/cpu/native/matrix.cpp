@@ -10,7 +10,7 @@ namespace greenroom::ISA {
 namespace {
 
 // How far ahead of a single pass over the weights memory is requested.
-constexpr int kPrefetchBytes = 4096;
+constexpr int kPrefetchBytes = 8192;
 
 // Requests `lines` cache lines for each group that a tile multiplies.
 struct Prefetcher {
@@ -96,6 +96,13 @@ __attribute__((noinline, flatten)) void multiply_tile(const typename Layout::Wei
   }
   for (int g = 0; g < groups; ++g) {
     ahead.advance();
+    // With few rows there is too little arithmetic to hide even the second-level cache.
+    if constexpr (kRows <= 2 && kWidth == kHalves) {
+      const auto* next = reinterpret_cast<const std::byte*>(weights + (g + 1) * kHalves);
+      UNROLL for (size_t at = 0; at < kHalves * sizeof *weights; at += kCacheLine) {
+        __builtin_prefetch(next + at, 0, 3);
+      }
+    }
     Layout::accumulate(weights + g * kHalves, inputs + g, groups, sums);
   }
   UNROLL for (int r = 0; r < kRows; ++r) {

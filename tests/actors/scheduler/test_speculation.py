@@ -4,9 +4,11 @@ import random
 
 import pytest
 
+from greenroom.actors.scheduler.sequence import Sequence
 from greenroom.actors.scheduler.speculation import Speculation
 from greenroom.actors.scheduler.step_cost import StepCost
-from greenroom.transport.messages import Draft
+from greenroom.spec.sampling import SamplingParams
+from greenroom.transport.messages import Draft, Scope
 
 
 def train(cost, seconds, streams, steps=1500):
@@ -22,11 +24,13 @@ def test_the_knee_between_memory_and_arithmetic_is_learned_through_noise_and_dri
     assert max(map(cost.exponent, (1, 2, 4))) < 0.1 and min(map(cost.exponent, (8, 16))) > 0.9
 
 
-def test_no_guess_is_verified_or_asked_for_when_rows_cost_their_full_price():
+def test_when_rows_cost_their_full_price_no_guess_is_verified_and_the_drafter_rests():
     speculation = Speculation()
     train(speculation.cost, float, streams=16)
     assert speculation.choose(16, [Draft(1, [5, 6], [0.8, 0.7])]) == {}
-    assert speculation.ask([None] * 16, ()) is None
+    streams = [Sequence(id, [1, 2], 1, SamplingParams(), 9, (0, id), Scope(), b"", 0) for id in range(16)]
+    assert [speculation.ask(streams, range(16)) for _ in range(15)] == [None] * 15
+    assert [context.token_ids for context in speculation.ask(streams, range(16)).streams] == [[1, 2]] * 16
 
 
 @pytest.mark.parametrize("seed", range(30))
