@@ -166,7 +166,7 @@ def verified(draft: list[int], sampled: list[int]) -> list[int]:
 class DraftContext(Record, frozen=True):
     sequence_id: int
     scope: Scope
-    prompt_length: int
+    num_generated: int
     greedy: bool
     token_ids: list[int]  # those that the drafter has not yet been sent
 

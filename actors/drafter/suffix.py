@@ -72,7 +72,7 @@ class SuffixDrafter:
         if self._newest_size >= HISTORY_TOKENS:
             self._generations = [{}, self._generations[0]]
             self._newest_size = 0
-        answer = tokens[max(0, context.prompt_length - _LEAD_IN) :]
+        answer = tokens[-(context.num_generated + _LEAD_IN) :]
         self._generations[0].setdefault(context.scope, SuffixIndex()).extend([*answer, _END])
         self._newest_size += len(answer)
 

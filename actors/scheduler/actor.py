@@ -115,7 +115,7 @@ class SchedulerActor(Actor):
 
     def _step(self, scheduler: Scheduler, drafts: dict[int, list[int]] | None = None) -> None:
         self._awaiting_drafts = False
-        # The next step goes out first: reporting is then off the critical path.
+        # The next step goes out before the report, so that a worker on another host starts at once.
         if not scheduler.busy:
             streams = len(scheduler.streams()) if self._drafter else 0
             if step := scheduler.schedule(drafts if streams else None):

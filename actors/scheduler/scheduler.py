@@ -107,6 +107,9 @@ class Scheduler:
         assert not self.busy
         step = Step(self._step_number + 1, [], [], [], {})
         running, waiting = self._running, self._waiting
+        # Streams may hold every slot and every token, and must not thereby keep a higher priority out.
+        if waiting and not self._free_slots and waiting[0].order[0] < running[-1].order[0]:
+            self._preempt(running[-1])
         # A token is set aside for each stream, so that no long prompt can stall it.
         streams = {s for s in running if len(s.tokens) - s.num_scheduled == 1}
         spare_tokens = self._options.max_num_batched_tokens - len(streams)

@@ -8,6 +8,8 @@ from greenroom.transport.messages import Draft, DraftContext, Propose
 
 LEAST_CONFIDENCE = 0.08
 WORTHWHILE_GAIN = 1.05
+# The drafter gets only the end of a long prompt, which bounds its time and memory.
+_TOKENS_PER_ROUND, _LEAST_WINDOW = 16_384, 512
 
 
 class Speculation:
@@ -31,6 +33,9 @@ class Speculation:
         ended = list(map(self._context, gone))
         for sequence in gone:
             del self._num_sent[sequence]
+        window = max(_LEAST_WINDOW, _TOKENS_PER_ROUND // len(streams))
+        for sequence in streams:
+            self._num_sent.setdefault(sequence, max(0, len(sequence.tokens) - window))
         self.round += 1
         return Propose(
             self.round, list(map(self._context, streams)), ended, max(LEAST_CONFIDENCE, break_even)
@@ -38,6 +43,8 @@ class Speculation:
 
     def choose(self, streams: int, drafts: list[Draft]) -> dict[int, list[int]]:
         """Takes the surest guesses of the whole batch, as many as give the most tokens a second."""
+        if not streams:  # since the drafter was asked, they have ended or a prompt has come
+            return {}
         guesses = sorted(
             (-confidence, length, index)
             for index, draft in enumerate(drafts)
@@ -58,7 +65,9 @@ class Speculation:
         return {drafts[i].sequence_id: drafts[i].token_ids[:length] for _, length, i in guesses[:best_count]}
 
     def _context(self, sequence: Sequence) -> DraftContext:
-        new = sequence.tokens[self._num_sent.get(sequence, 0) :]
+        new = sequence.tokens[self._num_sent[sequence] :]
         self._num_sent[sequence] = len(sequence.tokens)
         greedy = sequence.sampling.temperature == 0
-        return DraftContext(sequence.id, sequence.scope, sequence.prompt_length, greedy, new)
+        return DraftContext(
+            sequence.id, sequence.scope, len(sequence.tokens) - sequence.prompt_length, greedy, new
+        )

@@ -12,6 +12,8 @@ namespace {
 constexpr int kQueriesPerUnit = 48;
 // With fewer units than this for each thread, their segments become separate tasks.
 constexpr int kUnitsPerThread = 8;
+// Unless their results, which then all wait to be merged, would take more than this.
+constexpr size_t kMostPartialBytes = 32 << 20;
 
 // The queries of some consecutive rows that share one KV head: query i is head i % heads_per_kv
 // of row i / heads_per_kv. Reading a key once serves them all.
@@ -44,11 +46,15 @@ class AttentionOp : public Op {
     // of this same step fills.
     step.pool.for_each(step.rows.size(), kRowsPerTask, [&](int r) { write_row(step.rows[r], r); });
     std::vector<Unit> units = plan(step);
-    const bool long_context = std::any_of(units.begin(), units.end(), [](const Unit& unit) {
-      return unit.end_segment - unit.first_segment > 1;
-    });
-    if (long_context && int(units.size()) < kUnitsPerThread * step.pool.size()) {
-      run_by_segment(step, units);
+    size_t segments = 0, partials = 0;
+    for (Unit& unit : units) {
+      unit.first_partial = partials;
+      segments += unit.end_segment - unit.first_segment;
+      partials += (unit.end_segment - unit.first_segment) * partials_per_segment(unit);
+    }
+    if (segments > units.size() && int(units.size()) < kUnitsPerThread * step.pool.size() &&
+        partials * sizeof(Partial) <= kMostPartialBytes) {
+      run_by_segment(step, units, step.scratch[0].get<Partial>(partials));
     } else {
       step.pool.for_each(units.size(), [&](int u) { run_whole(step, units[u]); });
     }
@@ -191,15 +197,11 @@ class AttentionOp : public Op {
     });
   }
 
-  void run_by_segment(Step& step, std::vector<Unit>& units) const {
+  void run_by_segment(Step& step, const std::vector<Unit>& units, Partial* partials) const {
     std::vector<std::pair<const Unit*, int>> tasks;
-    size_t size = 0;
-    for (Unit& unit : units) {
-      unit.first_partial = size;
-      size += (unit.end_segment - unit.first_segment) * partials_per_segment(unit);
+    for (const Unit& unit : units) {
       for (int i = unit.first_segment; i < unit.end_segment; ++i) tasks.emplace_back(&unit, i);
     }
-    Partial* partials = step.scratch[0].get<Partial>(size);
     const auto place = [&](const Unit& unit, int index) {
       return partials + unit.first_partial +
              (index - unit.first_segment) * partials_per_segment(unit);

@@ -8,8 +8,8 @@ from greenroom.actors.drafter.suffix_index import MAX_MATCH, MAX_OCCURRENCES, Su
 from greenroom.transport.messages import DraftContext, Propose, Scope
 
 
-def context(id, tokens, scope=Scope(), prompt_length=1):  # noqa: B008
-    return DraftContext(id, scope, prompt_length, True, list(tokens))
+def context(id, tokens, scope=Scope()):  # noqa: B008
+    return DraftContext(id, scope, len(tokens) - 1, True, list(tokens))
 
 
 def draft(drafter, stream, ended=()):

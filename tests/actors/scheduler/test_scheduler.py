@@ -198,6 +198,16 @@ def test_only_a_higher_priority_displaces_a_running_sequence(limit, priority, or
     assert rig.scheduler.take_stats().preemptions == (priority < 0)
 
 
+def test_a_higher_priority_gets_in_when_streams_use_the_whole_budget():
+    rig = Rig(max_num_batched_tokens=2)
+    for first in range(2):
+        rig.submit([first], max_tokens=30)
+    rig.step()
+    urgent = rig.submit([7, 8], max_tokens=1, priority=-1)
+    rig.run()
+    assert rig.finished[0] == urgent
+
+
 def test_a_held_sequence_frees_its_blocks_and_resumes_from_the_cache():
     rig = Rig()
     id = rig.submit(range(16), max_tokens=5)

@@ -49,3 +49,12 @@ def test_the_choice_is_the_best_of_all_choices(seed):
     chosen = speculation.choose(3, drafts)
     best = max(map(rate, itertools.product(range(5), repeat=3)))
     assert rate([len(chosen.get(id, [])) for id in range(3)]) == pytest.approx(best)
+
+
+def test_the_drafter_gets_only_the_end_of_long_prompts():
+    prompt = list(range(50_000))
+    streams = [
+        Sequence(id, prompt, 49_999, SamplingParams(), 9, (0, id), Scope(), b"", 0) for id in range(128)
+    ]
+    for context in Speculation().ask(streams, range(128)).streams:
+        assert (context.token_ids, context.num_generated) == (prompt[-512:], 1)
