@@ -1,6 +1,6 @@
 """The class of each kind of actor, by name, so that a host imports only what it runs."""
 
-from importlib import import_module
+from pkgutil import resolve_name
 
 from greenroom.spec.options import Deployment
 from greenroom.transport.actor import Actor, Runtime
@@ -16,6 +16,5 @@ ACTOR_CLASSES = {
 
 
 def create_actor(kind: str, runtime: Runtime, deployment: Deployment) -> Actor:
-    module, _, name = ACTOR_CLASSES[kind].partition(":")
-    actor: Actor = getattr(import_module(module), name)(runtime, deployment)
+    actor: Actor = resolve_name(ACTOR_CLASSES[kind])(runtime, deployment)
     return actor

@@ -4,7 +4,8 @@ import logging
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass
-from importlib import import_module, metadata
+from importlib import metadata
+from pkgutil import resolve_name
 from typing import Any, Protocol, runtime_checkable
 
 from greenroom.kernels.ops import Matrix, Ops, Tensor, Vector
@@ -107,6 +108,5 @@ def open_backend(name: str | None, threads: int) -> Backend:
         }
     if name not in targets:
         raise SetupError(f"There is no back end named {name!r}.", suggest(name, targets))
-    module, _, factory = targets[name].partition(":")
-    backend: Backend = getattr(import_module(module), factory)(threads)
+    backend: Backend = resolve_name(targets[name])(threads)
     return backend

@@ -49,9 +49,8 @@ class SchedulerActor(Actor):
         self._waking = False
         self._drafter_is_free = False  # up, and owing no answer
         self._awaiting_drafts = False
-        self._decode_shape: tuple[int, int] | None = (
-            None  # streams and rows, if the step in flight only decodes
-        )
+        # Streams and rows, if the step in flight only decodes.
+        self._decode_shape: tuple[int, int] | None = None
 
     def handle(self, message: object) -> None:
         match message:
@@ -118,7 +117,7 @@ class SchedulerActor(Actor):
         # The next step goes out before the report, so that a worker on another host starts at once.
         if not scheduler.busy:
             streams = len(scheduler.streams()) if self._drafter else 0
-            if step := scheduler.schedule(drafts if streams else None):
+            if step := scheduler.schedule(drafts):
                 self.send(self._worker, step)
                 self._decode_shape = (
                     (streams, streams + sum(map(len, step.drafts.values()))) if streams else None

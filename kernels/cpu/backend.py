@@ -42,10 +42,9 @@ class CpuExecutor:
         self._recorder = recorder
         self._logits = recorder.computed(forward(recorder))
         recorder.program.set_logits(self._logits.native)
-        self.replay = recorder.program.run
 
     def run(self, spans: list[Span]) -> tuple[list[int], dict[int, TokenScores]]:
-        tokens, scores = self.replay(spans)
+        tokens, scores = self._recorder.program.run(spans)
         return tokens, {row: TokenScores(*fields) for row, fields in scores.items()}
 
     def logits(self, rows: int) -> Array:

@@ -1,6 +1,6 @@
 """The reader of each checkpoint format, imported only when it is needed."""
 
-from importlib import import_module
+from pkgutil import resolve_name
 
 from greenroom.spec.checkpoint import Checkpoint
 from greenroom.workers.loading.weights import TensorSource
@@ -13,6 +13,5 @@ SOURCES = {
 
 
 def open_source(checkpoint: Checkpoint) -> TensorSource:
-    module, _, name = SOURCES[checkpoint.format].partition(":")
-    source: TensorSource = getattr(import_module(module), name)(checkpoint)
+    source: TensorSource = resolve_name(SOURCES[checkpoint.format])(checkpoint)
     return source
