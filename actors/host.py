@@ -16,31 +16,59 @@ from greenroom.transport.links import Links
 from greenroom.transport.messages import Heartbeat, HostStatus, Roster
 
 
+class JobThread:
+    """Runs jobs in order. The thread starts with the first."""
+
+    def __init__(self, host: "Host", name: str) -> None:
+        self.in_job = False
+        self.num_done = 0
+        self._host = host
+        self._jobs: queue.SimpleQueue[tuple[Callable[[], object], str]] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._work, name=name, daemon=True)
+
+    def put(self, job: Callable[[], object], reply_to: str) -> None:
+        if self._thread.ident is None:
+            self._thread.start()
+        self._jobs.put((job, reply_to))
+
+    def _work(self) -> None:
+        while True:
+            job, reply_to = self._jobs.get()
+            self.in_job = True
+            try:
+                result = job()
+            except BaseException as error:
+                self._host.fail(error)
+                return
+            self.in_job = False
+            self.num_done += 1
+            self._host.deliver_result(reply_to, result)
+
+
 class ActorRuntime:
     """One actor's view of its host. transport.actor.Runtime says what each method does."""
 
     def __init__(self, host: "Host", name: str) -> None:
+        self.name = name
         self.send = host.send
         self.is_ready = False
         self._host = host
-        self._name = name
-        self._jobs: queue.SimpleQueue[tuple[Callable[[], object], str]] | None = None
-        self._in_job = False
+        self._jobs = JobThread(host, name)
+        self._side_jobs = JobThread(host, f"{name}-side")
         self._last_progress: int | None = None
-        self._num_jobs = 0
 
     def post(self, message: object, delay_s: float = 0.0) -> None:
         if delay_s:
             loop = self._host.loop
-            loop.call_soon_threadsafe(loop.call_later, delay_s, self.send, self._name, message)
+            loop.call_soon_threadsafe(loop.call_later, delay_s, self.send, self.name, message)
         else:
-            self.send(self._name, message)
+            self.send(self.name, message)
 
     def run_job(self, job: Callable[[], object], reply_to: str | None = None) -> None:
-        if self._jobs is None:
-            self._jobs = queue.SimpleQueue()
-            threading.Thread(target=self._work, name=self._name, daemon=True).start()
-        self._jobs.put((job, reply_to or self._name))
+        self._jobs.put(job, reply_to or self.name)
+
+    def run_side_job(self, job: Callable[[], object]) -> None:
+        self._side_jobs.put(job, self.name)
 
     def ready(self) -> None:
         self.is_ready = True
@@ -52,24 +80,9 @@ class ActorRuntime:
 
     def check_progress(self, count: int | None) -> bool:
         """False if a watched job has got no further since the last check."""
-        count = None if count is None else count + self._num_jobs
+        count = None if count is None else count + self._jobs.num_done
         last, self._last_progress = self._last_progress, count
-        return not self._in_job or count is None or count != last
-
-    def _work(self) -> None:
-        assert self._jobs is not None
-        host = self._host
-        while True:
-            job, reply_to = self._jobs.get()
-            self._in_job = True
-            try:
-                result = job()
-            except BaseException as error:
-                host.fail(error)
-                return
-            self._in_job = False
-            self._num_jobs += 1
-            host.deliver_result(reply_to, result)
+        return not self._jobs.in_job or count is None or count != last
 
 
 class Host:
@@ -103,7 +116,7 @@ class Host:
     async def run(self) -> None:
         """Ends only by raising what stopped an actor."""
         for name, runtime in self._runtimes.items():
-            self._actors[name] = create_actor(self._topology.actors[name].kind, runtime, self._deployment)
+            self._actors[name] = create_actor(runtime, self._deployment)
         for actor in self._actors.values():
             await actor.start()
         while not self._failure.done():

@@ -21,6 +21,7 @@ from greenroom.spec.logs import configure_logging
 from greenroom.spec.options import Deployment
 from greenroom.spec.topology import SUPERVISOR
 from greenroom.transport.messages import Terminated
+from greenroom.transport.tracing import start_tracing
 
 log = logging.getLogger("greenroom.host")
 _PR_SET_PDEATHSIG = 1
@@ -38,6 +39,9 @@ def die_with_parent(lifeline: socket.socket) -> None:
 
 async def run_host(folder: Path, name: str, incarnation: int, listener: socket.socket | None) -> None:
     deployment = msgspec.msgpack.decode((folder / DEPLOYMENT_FILE).read_bytes(), type=Deployment)
+    configure_logging(name, deployment.telemetry.log_format)
+    if endpoint := deployment.telemetry.otlp_traces_endpoint:
+        start_tracing(endpoint, name)
     if cores := deployment.topology.hosts[name].cores:
         if sys.platform != "linux":
             raise SetupError(f"Host {name!r} asks for `cores`, which needs Linux.", "Leave that key out.")
@@ -50,7 +54,6 @@ async def run_host(folder: Path, name: str, incarnation: int, listener: socket.s
 def main(folder: str, name: str, incarnation: str, lifeline_fd: str, listener_fd: str | None = None) -> None:
     lifeline = socket.socket(fileno=int(lifeline_fd))
     die_with_parent(lifeline)
-    configure_logging(name)
     gc.set_threshold(20_000)  # a step makes many small objects and no cycles
     listener = socket.socket(fileno=int(listener_fd)) if listener_fd else None
     try:

@@ -15,6 +15,7 @@ ACTOR_CLASSES = {
 }
 
 
-def create_actor(kind: str, runtime: Runtime, deployment: Deployment) -> Actor:
+def create_actor(runtime: Runtime, deployment: Deployment) -> Actor:
+    kind = deployment.topology.actors[runtime.name].kind
     actor: Actor = resolve_name(ACTOR_CLASSES[kind])(runtime, deployment)
     return actor

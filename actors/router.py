@@ -21,8 +21,8 @@ class Route:
 class Router(Actor):
     def __init__(self, runtime: Runtime, deployment: Deployment) -> None:
         super().__init__(runtime)
-        self._tokenizer = deployment.topology.actor_of_kind("tokenizer")
-        self._scheduler = deployment.topology.actor_of_kind("scheduler")
+        self._tokenizer = deployment.topology.peer(runtime.name, "tokenizer")
+        self._scheduler = deployment.topology.peer(runtime.name, "scheduler")
         self._cache: CacheInfo | None = None
         self._attempt_ids = itertools.count(secrets.randbits(62))
         self._by_sequence: dict[int, Route] = {}
@@ -66,7 +66,7 @@ class Router(Actor):
                 assert output.first_index == len(route.generated), "a token was lost or repeated"
                 route.generated += output.token_ids
                 outputs.append(replace(output, sequence_id=route.sequence_id))
-                if output.finish_reason:
+                if output.finish_reason or output.error:
                     self._forget(route)
         self.send(self._tokenizer, Outputs(outputs, message.stats))
 

@@ -51,7 +51,7 @@ class Supervisor:
         self._folder = folder
         self._listener = listener
         self._children = {name: Child(name) for name in self._topology.hosts}
-        self._gateway_host = self._topology.host_of_kind("gateway")
+        self._gateway_host = self._topology.actors[self._topology.gateway].host
         self._has_served = False
         self._draining = False
         self._first_signal_at: float | None = None
@@ -201,7 +201,7 @@ class Supervisor:
             return
         log.info("Finishing the open requests. Signal again to stop at once.")
         self._draining = True
-        self._links.send(self._gateway_host, self._topology.actor_of_kind("gateway"), Drain())
+        self._links.send(self._gateway_host, self._topology.gateway, Drain())
         self._loop.call_later(self._limits.drain_timeout_s + _GRACE_S, self._stop)
 
     def _stop(self) -> None:

@@ -5,7 +5,7 @@ import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from greenroom.cli.flags import add_model_arguments, integer, worker_options
+from greenroom.cli.flags import add_loading_arguments, add_model_argument, integer, worker_options
 from greenroom.cli.hub import find_checkpoint
 from greenroom.cli.results import result_path, show, write_json
 from greenroom.spec.checkpoint import Checkpoint
@@ -27,7 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--context", type=integer(8), default=512, metavar="N", help="tokens in a chunk (default: 512)")
     add("--chunks", type=integer(1), metavar="N", help="the most chunks to score (default: all)")
     add("--json", type=result_path, metavar="FILE", help="write the figures")
-    add_model_arguments(parser)
+    add_model_argument(parser)
+    add_loading_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -62,7 +63,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _chunks(checkpoint: Checkpoint, text: str, context: int) -> list[list[int]]:
     """Whole chunks, cut as llama-perplexity cuts them: a start token takes the place of each one's first."""
-    from greenroom.actors.tokenizer.vocabulary import load_vocabulary
+    from greenroom.spec.vocabulary import load_vocabulary
 
     config = checkpoint.config
     if context > config.max_position_embeddings:

@@ -26,10 +26,12 @@ def size(text: str) -> int:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
-def add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "model", metavar="MODEL", help="a Hugging Face id, a folder, a GGUF file, or ID:FILE.gguf"
-    )
+def add_model_argument(parser: argparse.ArgumentParser, optional: bool = False) -> None:
+    meaning = "a Hugging Face id, a folder, a GGUF file, or ID:FILE.gguf"
+    parser.add_argument("model", nargs="?" if optional else None, metavar="MODEL", help=meaning)
+
+
+def add_loading_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("model").add_argument
     add("--revision", help="the branch, tag or commit of a hub model")
     add("--dtype", choices=_DTYPES, default="auto", help="how weights are held (default: as stored)")

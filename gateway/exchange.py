@@ -3,37 +3,50 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Iterator
 
-from greenroom.gateway.metrics import Metrics
+from greenroom.gateway.models import Model
+from greenroom.gateway.quota import Quota
 from greenroom.spec.errors import RequestError
+from greenroom.spec.keys import Tenant
+from greenroom.spec.options import QueueLimits
 from greenroom.transport.messages import (
     Accepted,
+    ChatPrompt,
     ControlRequest,
     Delta,
     Deltas,
     EncodedPrompt,
     Failed,
     Generate,
+    PairPrompt,
+    Prompt,
+    TextPrompt,
 )
 
-MAX_OPEN_SEQUENCES = 8192
 MAX_BACKLOG = 256  # deltas that a client has not read, beyond which its request is held back
+_CHARACTERS_PER_TOKEN = 4  # a guess, which holds until the tokenizer has counted
 
 
 class Exchange:
     """One request, from the handler's side."""
 
-    def __init__(self, request: Generate, send: Callable[[object], None]) -> None:
+    def __init__(self, model: Model, tenant: Tenant, request: Generate) -> None:
+        self.model = model
+        self.tenant = tenant
         self.request = request
         self.prompts: list[EncodedPrompt] = []
         self.error: RequestError | None = None
         self.num_open = len(request.prompts) * request.n
         self.completion_tokens = 0
+        self.reasoning_tokens = 0
         self.cached_tokens = 0
+        self.queued_tokens = 0  # of its prompts that have had no output yet
+        self.tokens_by_answer: Counter[int] = Counter()
         self.began = time.monotonic()
         self.last_output_at: dict[int, float] = {}
-        self._send = send
+        self._send = model.send
         self._backlog: list[Delta] = []
         self._held = False
         self._waiter: asyncio.Future[None] | None = None
@@ -76,39 +89,55 @@ class Exchange:
         return self._waiter
 
 
+def _likely_tokens(prompt: Prompt) -> int:
+    match prompt:
+        case TextPrompt():
+            return len(prompt.text) // _CHARACTERS_PER_TOKEN
+        case PairPrompt():
+            return (len(prompt.first) + len(prompt.second)) // _CHARACTERS_PER_TOKEN
+        case ChatPrompt():
+            tools = prompt.tools.definitions if prompt.tools else b""
+            return (len(prompt.variables) + len(tools)) // _CHARACTERS_PER_TOKEN
+    return len(prompt.token_ids)
+
+
 class Exchanges:
-    def __init__(self, send: Callable[[object], None], metrics: Metrics) -> None:
-        self.refusal: str | None = "The model is loading."  # why no request is taken, if none is
-        self._send = send
-        self._metrics = metrics
+    def __init__(self, limits: QueueLimits) -> None:
         self._open: dict[str, Exchange] = {}
-        self._num_sequences = 0
+        self._answers = Quota(limits.max_num_queued_reqs, "answers open")
+        self._tokens = Quota(limits.max_num_queued_tokens, "prompt tokens waiting")
 
     @contextlib.contextmanager
-    def open(self, request: Generate) -> Iterator[Exchange]:
+    def open(self, model: Model, tenant: Tenant, request: Generate) -> Iterator[Exchange]:
         """Leaving the block aborts whatever is unfinished, which is how a disconnect ends the work."""
-        if self.refusal:
-            raise RequestError(self.refusal, status=503)
-        exchange = Exchange(request, self._send)
-        size = exchange.num_open
-        if self._num_sequences + size > MAX_OPEN_SEQUENCES:
-            raise RequestError("Too many requests are waiting. Try again shortly.", status=429)
+        model.check_up()
+        exchange = Exchange(model, tenant, request)
+        answers, tokens = max(1, exchange.num_open), sum(map(_likely_tokens, request.prompts))
+        try:
+            self._answers.check(tenant, answers)
+            self._tokens.check(tenant, tokens)
+        except RequestError:
+            model.metrics.counters["rejected"].inc()
+            raise
         self._open[request.request_id] = exchange
-        self._num_sequences += size
-        self._send(request)
+        self._answers.add(tenant, answers)
+        self._set_queued_tokens(exchange, tokens)
+        model.send(request)
         try:
             yield exchange
         finally:
             del self._open[request.request_id]
-            self._num_sequences -= size
-            if exchange.num_open:
-                self._send(ControlRequest(request.request_id, "abort"))
+            self._answers.add(tenant, -answers)
+            self._set_queued_tokens(exchange, 0)
+            if exchange.num_open or not exchange.prompts:
+                model.send(ControlRequest(request.request_id, "abort"))
                 if not exchange.error:
-                    self._metrics.finished["abort"].inc(exchange.num_open)
+                    model.metrics.finished["abort"].inc(exchange.num_open)
 
     def accept(self, message: Accepted) -> None:
         if exchange := self._open.get(message.request_id):
             exchange.prompts = message.prompts
+            self._set_queued_tokens(exchange, exchange.prompt_tokens)
             exchange.wake()
 
     def fail(self, message: Failed) -> None:
@@ -116,34 +145,46 @@ class Exchanges:
             exchange.error = RequestError(message.message, message.param, message.status)
             exchange.wake()
 
-    def fail_all(self, reason: str) -> None:
-        for request_id in self._open:
-            self.fail(Failed(request_id, 503, reason))
+    def fail_all(self, model: Model, reason: str) -> None:
+        for request_id, exchange in self._open.items():
+            if exchange.model is model:
+                self.fail(Failed(request_id, 503, reason))
 
-    def deliver(self, message: Deltas) -> None:
+    def deliver(self, model: Model, message: Deltas) -> None:
         now, generated = time.monotonic(), 0
         for delta in message.deltas:
             if (exchange := self._open.get(delta.request_id)) and not exchange.error:
                 generated += len(delta.token_ids)
                 self._account(exchange, delta, now)
                 exchange.add(delta)
-        self._metrics.generation_tokens.inc(generated)
-        self._metrics.add_stats(message.stats)
+        model.metrics.counters["generation_tokens"].inc(generated)
+        model.metrics.add_stats(message.stats)
+
+    def _set_queued_tokens(self, exchange: Exchange, tokens: int) -> None:
+        self._tokens.add(exchange.tenant, tokens - exchange.queued_tokens)
+        exchange.queued_tokens = tokens
 
     def _account(self, exchange: Exchange, delta: Delta, now: float) -> None:
-        metrics = self._metrics
+        metrics = exchange.model.metrics
+        histograms = metrics.histograms
         exchange.completion_tokens += len(delta.token_ids)
+        exchange.reasoning_tokens += delta.reasoning_tokens
+        exchange.tokens_by_answer[delta.index] += len(delta.token_ids)
         if delta.admitted:
             prompt, choice = divmod(delta.index, exchange.request.n)
-            metrics.first_token.observe(now - exchange.began)
-            metrics.queue_time.observe(delta.admitted.queued_s)
+            histograms["first_token"].observe(now - exchange.began)
+            histograms["queue_time"].observe(delta.admitted.queued_s)
             if choice == 0:  # a prompt counts once, however many answers it gets
+                length = exchange.prompts[prompt].num_tokens
                 exchange.cached_tokens += delta.admitted.cached_tokens
-                metrics.prompt_tokens.inc(exchange.prompts[prompt].num_tokens)
+                self._set_queued_tokens(exchange, exchange.queued_tokens - length)
+                metrics.counters["prompt_tokens"].inc(length)
+                histograms["prompt_length"].observe(length)
         elif delta.token_ids:
-            metrics.inter_token.observe(now - exchange.last_output_at[delta.index])
+            histograms["inter_token"].observe(now - exchange.last_output_at[delta.index])
         exchange.last_output_at[delta.index] = now
         if delta.finish_reason:
             exchange.num_open -= 1
             metrics.finished[delta.finish_reason].inc()
-            metrics.end_to_end.observe(now - exchange.began)
+            histograms["end_to_end"].observe(now - exchange.began)
+            histograms["answer_length"].observe(exchange.tokens_by_answer[delta.index])

@@ -1,5 +1,7 @@
 """Prometheus metrics, under the names that vLLM's dashboards and autoscalers read."""
 
+from functools import partial
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
 from greenroom.transport.messages import CacheInfo, EngineStats
@@ -20,58 +22,91 @@ _ENGINE_COUNTERS = {
     "model_s": ("greenroom:model_seconds", "Time in model steps, sampling included."),
     "between_steps_s": ("greenroom:between_steps_seconds", "Time between steps while there was work."),
 }
+_COUNTERS = {
+    "prompt_tokens": ("vllm:prompt_tokens", "Prompt tokens, cached ones included."),
+    "generation_tokens": ("vllm:generation_tokens", "Generated tokens."),
+    "rejected": ("greenroom:requests_rejected", "Requests refused with 429."),
+}
+_ENGINE_GAUGES = {
+    "num_running": ("vllm:num_requests_running", "Sequences in the batch."),
+    "num_waiting": ("vllm:num_requests_waiting", "Sequences waiting for a place in the batch."),
+    "kv_usage": ("vllm:kv_cache_usage_perc", "Share of KV blocks in use, from 0 to 1."),
+}
+_TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
+_HISTOGRAMS = {
+    "first_token": ("vllm:time_to_first_token_seconds", "From arrival to the first token.", _SECONDS),
+    "inter_token": ("vllm:inter_token_latency_seconds", "Between a sequence's outputs.", _SECONDS),
+    "end_to_end": ("vllm:e2e_request_latency_seconds", "From arrival to the last token.", _SECONDS),
+    "queue_time": ("vllm:request_queue_time_seconds", "Waiting for a place in the batch.", _SECONDS),
+    "prompt_length": ("vllm:request_prompt_tokens", "Tokens in a prompt.", _TOKENS),
+    "answer_length": ("vllm:request_generation_tokens", "Tokens in an answer.", _TOKENS),
+}
 
 
 class Metrics:
-    def __init__(self, model_name: str, prefix_caching: bool) -> None:
+    """The families, which every model shares."""
+
+    def __init__(self) -> None:
         registry = self._registry = CollectorRegistry()
-        self._model_name = model_name
-        self._prefix_caching = prefix_caching
-        self._stats = NO_ENGINE
-
-        def counter(name: str, meaning: str) -> Counter:
-            return Counter(name, meaning, _LABEL, registry=registry).labels(model_name)
-
-        def seconds(name: str, meaning: str) -> Histogram:
-            return Histogram(f"vllm:{name}", meaning, _LABEL, registry=registry, buckets=_SECONDS).labels(
-                model_name
-            )
-
-        def gauge(name: str, meaning: str, field: str) -> None:
-            labelled = Gauge(f"vllm:{name}", meaning, _LABEL, registry=registry).labels(model_name)
-            labelled.set_function(lambda: getattr(self._stats, field))
-
-        gauge("num_requests_running", "Sequences in the batch.", "num_running")
-        gauge("num_requests_waiting", "Sequences waiting for a place in the batch.", "num_waiting")
-        gauge("kv_cache_usage_perc", "Share of KV blocks in use, from 0 to 1.", "kv_usage")
-        self.prompt_tokens = counter("vllm:prompt_tokens", "Prompt tokens, cached ones included.")
-        self.generation_tokens = counter("vllm:generation_tokens", "Generated tokens.")
-        self._engine_counters = {field: counter(*described) for field, described in _ENGINE_COUNTERS.items()}
-        self.first_token = seconds("time_to_first_token_seconds", "From arrival to the first token.")
-        self.inter_token = seconds("inter_token_latency_seconds", "Between a sequence's outputs.")
-        self.end_to_end = seconds("e2e_request_latency_seconds", "From arrival to the last token.")
-        self.queue_time = seconds("request_queue_time_seconds", "Waiting for a place in the batch.")
-        success = Counter(
+        self.counters = {
+            key: Counter(name, meaning, _LABEL, registry=registry)
+            for key, (name, meaning) in (_COUNTERS | _ENGINE_COUNTERS).items()
+        }
+        self.gauges = {
+            key: Gauge(name, meaning, _LABEL, registry=registry)
+            for key, (name, meaning) in _ENGINE_GAUGES.items()
+        }
+        self.histograms = {
+            key: Histogram(name, meaning, _LABEL, registry=registry, buckets=buckets)
+            for key, (name, meaning, buckets) in _HISTOGRAMS.items()
+        }
+        self.success = Counter(
             "vllm:request_success", "Finished sequences.", [*_LABEL, "finished_reason"], registry=registry
         )
-        self.finished = {reason: success.labels(model_name, reason) for reason in ("stop", "length", "abort")}
         settings = [*_LABEL, "block_size", "num_gpu_blocks", "cache_dtype", "enable_prefix_caching"]
-        self._cache_config = Gauge(
+        self.cache_config = Gauge(
             "vllm:cache_config_info", "The KV cache's settings.", settings, registry=registry
         )
+
+    def of_model(self, name: str, prefix_caching: bool) -> "ModelMetrics":
+        return ModelMetrics(self, name, prefix_caching)
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)
+
+
+class ModelMetrics:
+    def __init__(self, families: Metrics, name: str, prefix_caching: bool) -> None:
+        self.counters = {key: family.labels(name) for key, family in families.counters.items()}
+        self.histograms = {key: family.labels(name) for key, family in families.histograms.items()}
+        self.finished = {why: families.success.labels(name, why) for why in ("stop", "length", "abort")}
+        self._name = name
+        self._prefix_caching = prefix_caching
+        self._stats = NO_ENGINE
+        self._cache_config = families.cache_config
+        self._settings: tuple[object, ...] = ()
+        for field, family in families.gauges.items():
+            family.labels(name).set_function(partial(self._read_stat, field))
 
     def set_cache(self, cache: CacheInfo | None) -> None:
         self._stats = NO_ENGINE
         if cache:
-            self._cache_config.clear()
-            values = (cache.block_size, cache.num_blocks, cache.dtype, self._prefix_caching)
-            self._cache_config.labels(self._model_name, *values).set(1)
+            if self._settings:
+                self._cache_config.remove(*self._settings)
+            self._settings = (
+                self._name,
+                cache.block_size,
+                cache.num_blocks,
+                cache.dtype,
+                self._prefix_caching,
+            )
+            self._cache_config.labels(*self._settings).set(1)
 
     def add_stats(self, stats: EngineStats) -> None:
         self._stats = stats
-        for field, counter in self._engine_counters.items():
+        for field in _ENGINE_COUNTERS:
             if count := getattr(stats, field):
-                counter.inc(count)
+                self.counters[field].inc(count)
 
-    def render(self) -> bytes:
-        return generate_latest(self._registry)
+    def _read_stat(self, field: str) -> float:
+        return float(getattr(self._stats, field))

@@ -34,6 +34,8 @@ class SequenceState:
     tokens: "array[int]"
     block_tables: "list[array[int]]"  # one for each cache group
     sampler: Any  # from Backend.sampler
+    # int32, a row for each of the next span's last positions: bit t is set if a grammar allows token t.
+    masks: Array | None = None
 
 
 # (sequence, start, count, outputs): compute `count` positions from `start`, and give the token that

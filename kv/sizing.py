@@ -61,8 +61,9 @@ def plan_cache(
 
     if options.kv_cache_bytes is None:
         most_useful = batch.max_num_seqs * ceil_div(wanted_len, batch.block_size) * block_bytes
-        size = max(least, min(int(left * DEFAULT_SHARE), most_useful))
-        reason = "enough for every slot" if size == most_useful else f"{DEFAULT_SHARE:.0%} of what is left"
+        share = DEFAULT_SHARE * options.memory_share
+        size = max(least, min(int(left * share), most_useful))
+        reason = "enough for every slot" if size == most_useful else f"{share:.0%} of what is left"
         reason = "the least that will do" if size == least else reason
     else:
         size, reason = options.kv_cache_bytes, "set by --kv-cache-size"

@@ -1,7 +1,7 @@
 """What a checkpoint says about itself, apart from its weights and vocabulary."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -10,6 +10,8 @@ from greenroom.spec.model_config import ModelConfig, parse_model_config
 from greenroom.spec.quantization import Quantization, parse_quantization
 from greenroom.spec.safetensors_index import TensorInfo, index_safetensors
 from greenroom.spec.text_files import read_json_object
+
+Task = Literal["generate", "embed", "score"]  # the last two are encoders'
 
 
 class GenerationDefaults(msgspec.Struct, frozen=True):
@@ -31,6 +33,7 @@ class Checkpoint(msgspec.Struct, frozen=True):
     defaults: GenerationDefaults = GenerationDefaults()
     format: str = "safetensors"  # which reader of tensors it needs
     quantization: Quantization | None = None  # of the format "quantized"
+    task: Task = "generate"
 
 
 def read_model_config(folder: Path) -> ModelConfig:

@@ -42,15 +42,56 @@ class WorkerOptions(msgspec.Struct, frozen=True, kw_only=True):
     max_model_len: int | None = None
     weight_cache: str = "off"  # one of WEIGHT_CACHE_MODES
     weight_cache_bytes: int = 20 * 10**9
+    memory_share: float = 1.0  # of the default KV cache, which several models divide
+
+
+class ChatOptions(msgspec.Struct, frozen=True, kw_only=True):
+    """None means that the checkpoint's template decides."""
+
+    template: str | None = None
+    tool_call_parser: str | None = None
+    reasoning_parser: str | None = None
+    auto_tool_choice: bool = True
+
+
+class ServedModel(msgspec.Struct, frozen=True, kw_only=True):
+    checkpoint: Checkpoint
+    names: tuple[str, ...]  # in the API. The first labels its metrics
+    chat: ChatOptions = ChatOptions()
+    speculative: str = "auto"  # one of SPECULATION_MODES
+    batch: BatchOptions = BatchOptions()
+    worker: WorkerOptions = WorkerOptions()
+
+
+class AccessOptions(msgspec.Struct, frozen=True, kw_only=True):
+    """Keys are here only as digests, since this is written to a file for the hosts."""
+
+    api_keys: tuple[bytes, ...] = ()
+    admin_key: bytes | None = None
+    key_file: str | None = None
+    allowed_origins: tuple[str, ...] = ()
+
+
+class QueueLimits(msgspec.Struct, frozen=True, kw_only=True):
+    max_num_queued_reqs: int = 8192  # answers that are open, running ones included
+    max_num_queued_tokens: int = 1 << 24  # prompt tokens of the requests that have had no output yet
+
+
+class Telemetry(msgspec.Struct, frozen=True, kw_only=True):
+    log_format: str = "text"  # one of logs.LOG_FORMATS
+    access_log: bool = True
+    log_requests: bool = False  # with their prompts
+    otlp_traces_endpoint: str | None = None
 
 
 class Deployment(msgspec.Struct, frozen=True, kw_only=True):
     """What the launcher hands to every host. Each actor takes its own part."""
 
     topology: Topology
-    checkpoint: Checkpoint
-    model_names: tuple[str, ...]
-    chat_template: str | None = None
-    speculative: str = "auto"  # one of SPECULATION_MODES
-    batch: BatchOptions = BatchOptions()
-    worker: WorkerOptions = WorkerOptions()
+    models: dict[str, ServedModel]  # by their names in the topology
+    access: AccessOptions = AccessOptions()
+    limits: QueueLimits = QueueLimits()
+    telemetry: Telemetry = Telemetry()
+
+    def model_of(self, actor: str) -> ServedModel:
+        return self.models[self.topology.actors[actor].model]

@@ -1,24 +1,24 @@
 """Which actors run on which hosts, as a TOML file says. docs/topology.md is the reference."""
 
-import re
-import tomllib
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import msgspec
+from msgspec.structs import replace
 
 from greenroom.spec.errors import SetupError, suggest
-from greenroom.spec.text_files import read_text
+from greenroom.spec.toml_files import check_keys, check_version, convert_table, named_tables, read_toml
 
 TOPOLOGY_VERSION = 1
-ACTOR_KINDS = ("gateway", "tokenizer", "router", "scheduler", "worker", "drafter")
+MODEL_KINDS = ("tokenizer", "router", "scheduler", "worker", "drafter")  # each model has its own
+ACTOR_KINDS = ("gateway", *MODEL_KINDS)
+_ENGINE_KINDS = ("scheduler", "worker")
 OPTIONAL_KINDS = ("drafter",)
 SUPERVISOR = "supervisor"  # the launcher's own name on the links
+MAIN_MODEL = ""  # the one on the command line
 
 Seconds = Annotated[float, msgspec.Meta(gt=0, le=1e6)]
 Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
-Table = TypeVar("Table", bound=msgspec.Struct)
 
 
 class HostSpec(msgspec.Struct, frozen=True):
@@ -28,6 +28,7 @@ class HostSpec(msgspec.Struct, frozen=True):
 class ActorSpec(msgspec.Struct, frozen=True):
     kind: str
     host: str
+    model: str = MAIN_MODEL
 
 
 class Supervision(msgspec.Struct, frozen=True):
@@ -46,94 +47,84 @@ class Topology(msgspec.Struct, frozen=True):
     hosts: dict[str, HostSpec]
     actors: dict[str, ActorSpec]
     supervision: Supervision = Supervision()
+    models: dict[str, dict[str, Any]] = {}  # each one's path and flags, which the launcher reads
 
-    def actors_of_kind(self, kind: str) -> list[str]:
-        return [name for name, actor in self.actors.items() if actor.kind == kind]
+    @property
+    def gateway(self) -> str:
+        return self.serving(MAIN_MODEL, "gateway")[0]
 
-    def actor_of_kind(self, kind: str) -> str:
-        return self.actors_of_kind(kind)[0]
+    def serving(self, model: str, *kinds: str) -> list[str]:
+        """A model's actors of these kinds."""
+        return [name for name, actor in self.actors.items() if actor.model == model and actor.kind in kinds]
 
-    def host_of_kind(self, kind: str) -> str:
-        return self.actors[self.actor_of_kind(kind)].host
+    def peers(self, actor: str, *kinds: str) -> list[str]:
+        return self.serving(self.actors[actor].model, *kinds)
+
+    def peer(self, actor: str, kind: str) -> str:
+        return self.peers(actor, kind)[0]
 
     def actors_on(self, host: str) -> list[str]:
         return [name for name, actor in self.actors.items() if actor.host == host]
 
     def restart_group(self, host: str) -> set[str]:
         """A scheduler's block pool describes its worker's memory, so neither outlives the other."""
-        engine = {self.host_of_kind("scheduler"), self.host_of_kind("worker")}
-        return engine if host in engine else {host}
+        group = {host}
+        while True:
+            engines = [a for h in group for a in self.actors_on(h) if self.actors[a].kind in _ENGINE_KINDS]
+            wider = group | {self.actors[p].host for a in engines for p in self.peers(a, *_ENGINE_KINDS)}
+            if wider == group:
+                return group
+            group = wider
+
+    def placing(self, model: str, generates: bool) -> "Topology":
+        """Gives a model that has no actors its own engine host, with the rest beside the gateway."""
+        if self.serving(model, *MODEL_KINDS):
+            return self
+        # No name in a file has a dot, so these are free.
+        prefix, front = f"{model or '_'}.", self.actors[self.gateway].host
+        engine = f"{prefix}engine"
+        actors = {
+            prefix + kind: ActorSpec(kind, front if kind in ("tokenizer", "router") else engine, model)
+            for kind in MODEL_KINDS
+            if generates or kind != "drafter"
+        }
+        return replace(self, hosts=self.hosts | {engine: HostSpec()}, actors=self.actors | actors)
 
 
 def load_topology(path: Path) -> Topology:
-    text = read_text(path)
+    raw = read_toml(path, "topology")
     try:
-        return _parse(tomllib.loads(text))
-    except tomllib.TOMLDecodeError as error:
-        cure = "Correct it."
-        if place := re.search(r"at line (\d+)", str(error)):
-            line = text.split("\n")[int(place[1]) - 1]
-            cure = f"Correct that line: {line[:100]!r}"  # the quoting shows invisible characters
-        raise SetupError(f"The topology {path} is not valid TOML: {error}.", cure) from None
+        return _parse(raw)
     except SetupError as error:
         raise SetupError(f"In the topology {path}: {error}") from None
 
 
 def _parse(raw: dict[str, Any]) -> Topology:
-    _check_keys(raw, ("version", "hosts", "actors", "supervision"), "the top level")
-    version = raw.get("version", TOPOLOGY_VERSION)
-    if type(version) is not int:
-        raise SetupError(
-            f"version {version!r} is not a whole number.",
-            f"Write version = {TOPOLOGY_VERSION}, without quotes.",
-        )
-    if version != TOPOLOGY_VERSION:
-        raise SetupError(
-            f"version {version} is not one that this release reads.",
-            f"Write version = {TOPOLOGY_VERSION}, or upgrade Greenroom.",
-        )
-    hosts = {name: _convert(table, HostSpec, f"[hosts.{name}]") for name, table in _named(raw, "hosts")}
+    check_keys(raw, ("version", "hosts", "actors", "models", "supervision"), "the top level")
+    check_version(raw, TOPOLOGY_VERSION)
+    models = dict(_named(raw, "models")) if "models" in raw else {}
+    if models and "hosts" not in raw and "actors" not in raw:
+        raw = raw | {"hosts": {"front": {}}, "actors": {"gateway": {"host": "front"}}}
+    hosts = {name: convert_table(table, HostSpec, f"[hosts.{name}]") for name, table in _named(raw, "hosts")}
     actors = {
-        name: _convert({"kind": name} | table, ActorSpec, f"[actors.{name}]")
+        name: convert_table({"kind": name} | table, ActorSpec, f"[actors.{name}]")
         for name, table in _named(raw, "actors")
     }
-    topology = Topology(hosts, actors, _convert(raw.get("supervision", {}), Supervision, "[supervision]"))
-    _check_placement(topology)
+    supervision = convert_table(raw.get("supervision", {}), Supervision, "[supervision]")
+    topology = Topology(hosts, actors, supervision, models)
+    _check_actors(topology)
+    _check_counts(topology)
     return topology
 
 
 def _named(raw: dict[str, Any], section: str) -> list[tuple[str, dict[str, Any]]]:
-    tables = raw.get(section)
-    if not tables:
-        raise SetupError(f"there are no {section}.", f"Write a [{section}.NAME] table for each.")
-    if not isinstance(tables, dict) or not all(isinstance(table, dict) for table in tables.values()):
-        raise SetupError(f"{section} must be named tables.", f"Write a [{section}.NAME] table for each.")
-    for name in tables:
-        # Names become socket paths and appear in logs.
-        if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,31}", name) or name == SUPERVISOR:
-            raise SetupError(
-                f"{name!r} cannot be a name under [{section}].",
-                f"Use up to 32 letters, digits, '-' and '_', other than {SUPERVISOR!r}.",
-            )
+    tables = named_tables(raw, section)
+    if SUPERVISOR in tables:
+        raise SetupError(f"{SUPERVISOR!r} cannot be a name under [{section}].", "Choose another.")
     return list(tables.items())
 
 
-def _check_keys(table: dict[str, Any], known: Iterable[str], where: str) -> None:
-    for key in table:
-        if key not in known:
-            raise SetupError(f"unknown key {key!r} in {where}.", suggest(key, known))
-
-
-def _convert(table: Any, kind: type[Table], where: str) -> Table:
-    if isinstance(table, dict):
-        _check_keys(table, kind.__struct_fields__, where)
-    try:
-        return msgspec.convert(table, kind)
-    except msgspec.ValidationError as error:
-        raise SetupError(f"{where}: {str(error).replace('$.', '')}.", "Correct that key.") from None
-
-
-def _check_placement(topology: Topology) -> None:
+def _check_actors(topology: Topology) -> None:
     for name, actor in topology.actors.items():
         if actor.kind not in ACTOR_KINDS:
             raise SetupError(
@@ -144,11 +135,26 @@ def _check_placement(topology: Topology) -> None:
                 f"actor {name!r} is on the undeclared host {actor.host!r}.",
                 suggest(actor.host, topology.hosts),
             )
-    for kind in ACTOR_KINDS:
-        count = len(topology.actors_of_kind(kind))
+        if actor.model != MAIN_MODEL and actor.kind == "gateway":
+            raise SetupError(f"the gateway {name!r} serves every model.", "Remove its `model` key.")
+        if actor.model != MAIN_MODEL and actor.model not in topology.models:
+            raise SetupError(
+                f"actor {name!r} serves the undeclared model {actor.model!r}.",
+                suggest(actor.model, topology.models) if topology.models else "Write a [models.NAME] table.",
+            )
+
+
+def _check_counts(topology: Topology) -> None:
+    expected = [(MAIN_MODEL, "gateway")]
+    for model in (MAIN_MODEL, *topology.models):
+        if topology.serving(model, *MODEL_KINDS):
+            expected += [(model, kind) for kind in MODEL_KINDS]
+    for model, kind in expected:
+        count = len(topology.serving(model, kind))
         if count > 1 or (count == 0 and kind not in OPTIONAL_KINDS):
             cure = f"Declare {'at most' if kind in OPTIONAL_KINDS else 'exactly'} one."
-            raise SetupError(f"there are {count} actors of kind {kind!r}.", cure)
+            whose = "" if model == MAIN_MODEL else f" for the model {model!r}"
+            raise SetupError(f"there are {count} actors of kind {kind!r}{whose}.", cure)
     for host in topology.hosts:
         if not topology.actors_on(host):
             raise SetupError(f"host {host!r} runs no actor.", "Put an actor on it, or remove it.")

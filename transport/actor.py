@@ -23,6 +23,8 @@ class PeerDown:
 class Runtime(Protocol):
     """What a host does for one of its actors."""
 
+    name: str
+
     def send(self, to: str, message: object) -> None:
         """Messages to one actor arrive in order, and are dropped if it is down. Never change one."""
 
@@ -31,6 +33,9 @@ class Runtime(Protocol):
 
     def run_job(self, job: Callable[[], object], reply_to: str | None = None) -> None:
         """Runs jobs in order on the actor's own thread. Each result is sent on as a message."""
+
+    def run_side_job(self, job: Callable[[], object]) -> None:
+        """The same on a second thread, for what must not hold up the jobs. It is not watched."""
 
     def ready(self) -> None:
         """Says that the actor has started. It hears of no peer before this."""

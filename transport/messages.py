@@ -36,12 +36,35 @@ class TokenPrompt(Record, frozen=True, tag=True):
     token_ids: list[int]
 
 
+class PairPrompt(Record, frozen=True, tag=True):
+    """A query and a document, for an encoder to score together."""
+
+    first: str
+    second: str
+
+
+class ToolUse(Record, frozen=True):
+    definitions: bytes  # as JSON: [{"type": "function", "function": {name, description, parameters, strict}}]
+    choice: Literal["auto", "none", "required"] = "auto"
+    only: tuple[str, ...] = ()  # the tools that may be called, if not all. The prompt still shows all
+    parallel: bool = True
+
+
 class ChatPrompt(Record, frozen=True, tag=True):
     variables: bytes  # the template's, as JSON, since a client's values need not fit in MessagePack
     continue_final_message: bool = False
+    tools: ToolUse | None = None
 
 
-Prompt = TextPrompt | TokenPrompt | ChatPrompt
+Prompt = TextPrompt | TokenPrompt | PairPrompt | ChatPrompt
+
+
+class Constraint(Record, frozen=True):
+    """What the answer's text must be."""
+
+    kind: Literal["json", "regex", "choice", "grammar"]
+    source: str  # a JSON schema, a pattern, a JSON list of strings, or Lark or GBNF
+    field: str  # what an error blames
 
 
 class Scope(Record, frozen=True):
@@ -56,6 +79,7 @@ class TextOptions(Record, frozen=True):
     truncate_prompt_tokens: int | None = None
     echo: bool = False
     return_token_ids: bool = False
+    return_token_strs: bool = False
     skip_special_tokens: bool = True
     stop: tuple[str, ...] = ()
     include_stop_str_in_output: bool = False
@@ -66,7 +90,7 @@ class Generate(Message, frozen=True):
 
     request_id: str
     prompts: list[Prompt]
-    n: int
+    n: int  # answers for each prompt. With none, the prompts are only encoded, and may exceed the context
     sampling: SamplingParams
     text: TextOptions
     max_tokens: int | None  # refused if the context has no room for it
@@ -74,6 +98,8 @@ class Generate(Message, frozen=True):
     ignore_eos: bool = False
     priority: int = 0
     scope: Scope = Scope()
+    constraint: Constraint | None = None
+    trace: str = ""  # a W3C traceparent, if the request is traced
 
 
 Action = Literal["abort", "hold", "resume"]
@@ -94,6 +120,9 @@ class Submit(Message, frozen=True):
     max_tokens: int
     priority: int = 0
     scope: Scope = Scope()
+    grammar: str | None = None  # in llguidance's Lark
+    second_segment: int | None = None  # where the second text of a pair begins
+    trace: str = ""
 
 
 class ControlSequence(Message, frozen=True):
@@ -116,6 +145,20 @@ class WorkerReady(Message, frozen=True):
     cache: CacheInfo
 
 
+class CompileGrammar(Message, frozen=True):
+    number: int
+    source: str
+
+
+class GrammarCompiled(Message, frozen=True):
+    number: int
+    error: str | None
+
+
+class ForgetGrammar(Message, frozen=True):
+    number: int
+
+
 class Admission(Record, frozen=True):
     """A sequence takes over a slot, with every token known so far."""
 
@@ -123,6 +166,7 @@ class Admission(Record, frozen=True):
     token_ids: list[int]
     prompt_length: int
     sampling: SamplingParams
+    grammar: int | None = None  # its number
 
 
 class TableUpdate(Record, frozen=True):
@@ -150,6 +194,19 @@ class StepResult(Message, frozen=True):
     scores: dict[int, TokenScores]  # by output row
     model_s: float = 0.0
     since_last_s: float = 0.0  # from the end of the model's last step to the start of this one
+    forced: dict[int, list[int]] = {}  # by slot: the next tokens, where its grammar leaves no choice
+    errors: dict[int, str] = {}  # by slot: why its grammar could not go on
+
+
+class EncodeStep(Message, frozen=True):
+    """An encoder's step: whole sequences, of which nothing is kept."""
+
+    sequences: list[tuple[list[int], int | None]]  # tokens, and Submit.second_segment
+
+
+class EncodeResult(Message, frozen=True):
+    vectors: list[bytes]  # little-endian float32: an embedding, or a classifier's outputs
+    model_s: float
 
 
 def verified(draft: list[int], sampled: list[int]) -> list[int]:
@@ -207,6 +264,8 @@ class Output(Record, frozen=True):
     scores: list[TokenScores] | None = None
     prompt_scores: list[TokenScores] | None = None  # of the next prompt tokens, from the second on
     admitted: Admitted | None = None
+    vector: bytes | None = None  # an encoder's one output
+    error: str | None = None  # its grammar is at fault, and it has ended
 
 
 class EngineStats(Record, frozen=True):
@@ -230,7 +289,7 @@ class Outputs(Message, frozen=True):
 
 
 class Availability(Message, frozen=True):
-    """Passed from the scheduler towards the gateway. With no cache, every sequence is lost."""
+    """Passed from the scheduler to the tokenizer. With no cache, every sequence is lost."""
 
     cache: CacheInfo | None
 
@@ -238,10 +297,20 @@ class Availability(Message, frozen=True):
 # Tokenizer to gateway
 
 
+class ModelStatus(Message, frozen=True):
+    """With no cache, the model is down and each of its requests is lost."""
+
+    model: str
+    cache: CacheInfo | None
+    named_tokens: dict[str, str] = {}
+    chat_template: str | None = None
+
+
 class EncodedPrompt(Record, frozen=True):
     num_tokens: int
     token_ids: list[int] | None  # if asked for
     text: str | None  # if echoed
+    token_strs: list[str] | None = None  # if asked for
 
 
 class Accepted(Message, frozen=True):
@@ -266,6 +335,13 @@ class ScoredToken(Record, frozen=True):
     alternatives: "tuple[ScoredToken, ...]" = ()
 
 
+class Part(Record, frozen=True):
+    """A piece of a chat answer. A `call` holds a tool's whole name, and its `arguments` follow in pieces."""
+
+    kind: Literal["reasoning", "text", "call", "arguments"]
+    text: str
+
+
 class Delta(Record, frozen=True):
     request_id: str
     index: int  # prompt * n + choice
@@ -276,9 +352,18 @@ class Delta(Record, frozen=True):
     logprobs: list[ScoredToken] | None = None
     prompt_logprobs: list[ScoredToken] | None = None
     admitted: Admitted | None = None
+    parts: list[Part] | None = None  # what `text` means, unless it is all plain text. No part is empty
+    reasoning_tokens: int = 0  # how many of `token_ids`
+    vector: bytes | None = None
+
+    def meaning(self) -> list[Part]:
+        if self.parts is not None:
+            return self.parts
+        return [Part("text", self.text)] if self.text else []
 
 
 class Deltas(Message, frozen=True):
+    model: str
     deltas: list[Delta]
     stats: EngineStats
 

@@ -19,8 +19,9 @@ class Loaded:
 class Worker(Actor):
     def __init__(self, runtime: Runtime, deployment: Deployment) -> None:
         super().__init__(runtime)
-        self._scheduler = deployment.topology.actor_of_kind("scheduler")
-        self._load = partial(start_runner, deployment.checkpoint, deployment.worker, deployment.batch)
+        self._scheduler = deployment.topology.peer(runtime.name, "scheduler")
+        model = deployment.model_of(runtime.name)
+        self._load = partial(start_runner, model.checkpoint, model.worker, model.batch)
         self._model: Loaded | None = None
 
     async def start(self) -> None:

@@ -9,7 +9,7 @@ from greenroom.transport.messages import Drafts, Propose
 class DrafterActor(Actor):
     def __init__(self, runtime: Runtime, deployment: Deployment) -> None:
         super().__init__(runtime)
-        self._scheduler = deployment.topology.actor_of_kind("scheduler")
+        self._scheduler = deployment.topology.peer(runtime.name, "scheduler")
         self._drafter = SuffixDrafter()
 
     def handle(self, message: object) -> None:

@@ -33,15 +33,15 @@ class DraftDeadline:
 class SchedulerActor(Actor):
     def __init__(self, runtime: Runtime, deployment: Deployment) -> None:
         super().__init__(runtime)
-        topology = deployment.topology
-        self._router = topology.actor_of_kind("router")
-        self._worker = topology.actor_of_kind("worker")
-        self._drafter = (
-            None if deployment.speculative == "off" else next(iter(topology.actors_of_kind("drafter")), None)
-        )
+        topology, model = deployment.topology, deployment.model_of(runtime.name)
+        self._router = topology.peer(runtime.name, "router")
+        self._worker = topology.peer(runtime.name, "worker")
+        self._speculates = model.speculative != "off"
+        drafters = topology.peers(runtime.name, "drafter") if self._speculates else []
+        self._drafter = next(iter(drafters), None)
         # On this host the drafter answers in this very turn of the mailbox, and needs no deadline.
-        self._drafter_is_remote = self._drafter not in topology.actors_on(topology.host_of_kind("scheduler"))
-        self._options = deployment.batch
+        self._drafter_is_remote = self._drafter not in topology.actors_on(topology.actors[runtime.name].host)
+        self._options = model.batch
         self._cache: CacheInfo | None = None
         self._scheduler: Scheduler | None = None
         self._speculation = Speculation()

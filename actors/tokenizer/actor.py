@@ -11,9 +11,9 @@ from msgspec.structs import replace
 
 from greenroom.actors.tokenizer.encoder import Encoded, Encoder
 from greenroom.actors.tokenizer.stream import TextStream
-from greenroom.actors.tokenizer.vocabulary import load_vocabulary
 from greenroom.spec.errors import RequestError
 from greenroom.spec.options import Deployment
+from greenroom.spec.vocabulary import load_vocabulary
 from greenroom.transport.actor import Actor, PeerDown, PeerUp, Runtime
 from greenroom.transport.messages import (
     Accepted,
@@ -26,6 +26,7 @@ from greenroom.transport.messages import (
     EncodedPrompt,
     Failed,
     Generate,
+    ModelStatus,
     Outputs,
     Submit,
 )
@@ -42,10 +43,13 @@ class Prepared:
 class TokenizerActor(Actor):
     def __init__(self, runtime: Runtime, deployment: Deployment) -> None:
         super().__init__(runtime)
-        self._gateway = deployment.topology.actor_of_kind("gateway")
-        self._router = deployment.topology.actor_of_kind("router")
-        self._vocabulary = load_vocabulary(Path(deployment.checkpoint.path))
-        self._encoder = Encoder(self._vocabulary, deployment.checkpoint, deployment.chat_template)
+        self._gateway = deployment.topology.gateway
+        self._router = deployment.topology.peer(runtime.name, "router")
+        self._model = deployment.topology.actors[runtime.name].model
+        model = deployment.models[self._model]
+        self._vocabulary = load_vocabulary(Path(model.checkpoint.path))
+        self._chat_template = model.chat.template or self._vocabulary.chat_template
+        self._encoder = Encoder(self._vocabulary, model.checkpoint, model.chat.template)
         self._cache: CacheInfo | None = None
         self._sequence_ids = itertools.count(secrets.randbits(62))
         self._requests: dict[str, set[int]] = {}  # each one's unfinished sequences
@@ -75,7 +79,8 @@ class TokenizerActor(Actor):
         self._cache = cache
         if cache is None:
             self._abort_all()
-        self.send(self._gateway, Availability(cache))
+        status = ModelStatus(self._model, cache, self._vocabulary.named_tokens, self._chat_template)
+        self.send(self._gateway, status)
 
     def _prepare(self, request: Generate, max_model_len: int) -> Prepared:
         """A job, so that a long prompt holds up no stream."""
@@ -117,7 +122,7 @@ class TokenizerActor(Actor):
                     if not output.finish_reason:  # a stop string, which the engine knows nothing of
                         self.send(self._router, ControlSequence(output.sequence_id, "abort"))
                     self._finish(stream.request_id, output.sequence_id)
-        self.send(self._gateway, Deltas(deltas, message.stats))
+        self.send(self._gateway, Deltas(self._model, deltas, message.stats))
 
     def _finish(self, request_id: str, sequence_id: int) -> None:
         del self._streams[sequence_id]

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from greenroom.actors.tokenizer.template import ChatTemplate
-from greenroom.actors.tokenizer.vocabulary import Vocabulary
 from greenroom.spec.checkpoint import Checkpoint
 from greenroom.spec.errors import RequestError
 from greenroom.spec.sampling import SamplingParams
+from greenroom.spec.vocabulary import Vocabulary
 from greenroom.transport.messages import ChatPrompt, Generate, Prompt, TextPrompt, TokenPrompt
 
 MAX_PROMPT_SCORES = 2**22  # over all of a request's answers, since the gateway holds them together

@@ -5,8 +5,8 @@ from bisect import bisect_right
 from collections.abc import Set
 
 from greenroom.actors.tokenizer.encoder import Encoded
-from greenroom.actors.tokenizer.vocabulary import Vocabulary
 from greenroom.spec.sampling import TokenScores
+from greenroom.spec.vocabulary import Vocabulary
 from greenroom.transport.messages import Delta, FinishReason, Output, ScoredToken, TextOptions
 
 

@@ -1,16 +1,20 @@
 """From deltas to OpenAI's response objects. A whole response is built like a stream of one chunk."""
 
 import codecs
+import secrets
 import time
-from collections import defaultdict
-from typing import Any, ClassVar
+from collections import Counter, defaultdict
+from typing import ClassVar
 
+from greenroom.gateway.errors import Json, openai_error
 from greenroom.gateway.exchange import Exchange
-from greenroom.gateway.openai.requests import Body, ChatBody, CompletionBody
-from greenroom.gateway.openai.translate import template_message
+from greenroom.gateway.openai.chat_prompt import text_of
+from greenroom.gateway.openai.requests import ChatBody, CompletionBody, SamplingBody, StreamOptions
+from greenroom.gateway.service import event
+from greenroom.spec.errors import RequestError
 from greenroom.transport.messages import Delta, EncodedPrompt, ScoredToken
 
-Json = dict[str, Any]
+_DONE = b"data: [DONE]\n\n"
 
 
 def join_deltas(deltas: list[Delta]) -> list[Delta]:
@@ -28,6 +32,7 @@ def join_deltas(deltas: list[Delta]) -> list[Delta]:
             own[-1].stop_reason,
             [token for delta in own for token in delta.logprobs or ()],
             [token for delta in own for token in delta.prompt_logprobs or ()],
+            parts=[part for delta in own for part in delta.meaning()],
         )
         for index, own in sorted(by_index.items())
     ]
@@ -37,16 +42,17 @@ def _text(token: ScoredToken) -> str:
     return token.piece.decode(errors="replace")
 
 
-class Reply:
+class ChoicesReply:
     """What the two endpoints' responses share."""
 
     object_names: ClassVar[tuple[str, str]]  # of a whole response, and of a chunk
 
-    def __init__(self, body: Body, exchange: Exchange, model: str) -> None:
+    def __init__(self, body: SamplingBody, model: str, exchange: Exchange) -> None:
         self._body = body
         self._exchange = exchange
         self._opened: set[int] = set()
         self._tokens_told = 0
+        self._options = body.stream_options or StreamOptions()
         self._prompt_scores: dict[int, list[ScoredToken]] = defaultdict(list)
         name = self.object_names[body.stream]
         self._head = {
@@ -63,31 +69,41 @@ class Reply:
             "completion_tokens": completion_tokens,
             "total_tokens": exchange.prompt_tokens + completion_tokens,
             "prompt_tokens_details": {"cached_tokens": exchange.cached_tokens},
+            "completion_tokens_details": {
+                "reasoning_tokens": min(exchange.reasoning_tokens, completion_tokens)
+            },
         }
-
-    def usage_chunk(self) -> Json:
-        return self._head | {"choices": [], "usage": self._usage(self._exchange.completion_tokens)}
 
     def whole(self, deltas: list[Delta]) -> Json:
         return self.render(join_deltas(deltas)) | {"usage": self._usage(self._exchange.completion_tokens)}
 
-    def chunk(self, delta: Delta) -> Json | None:
-        """None if there is nothing to tell yet. Clients time the first chunk as the first token."""
-        if (
-            delta.text
+    def start(self) -> bytes:
+        """Nothing, since clients time the first chunk as the first token."""
+        return b""
+
+    def events(self, delta: Delta) -> bytes:
+        # The exchange may be ahead of this count, if the client reads slowly.
+        self._tokens_told += len(delta.token_ids)
+        if not (
+            (delta.text if delta.parts is None else delta.parts)
             or delta.finish_reason
             or delta.logprobs
             or (delta.token_ids and self._body.return_token_ids)
         ):
-            return self.render([delta])
-        self._prompt_scores[delta.index] += delta.prompt_logprobs or ()
-        return None
+            self._prompt_scores[delta.index] += delta.prompt_logprobs or ()
+            return b""
+        chunk = self.render([delta])
+        if self._options.continuous_usage_stats:
+            chunk["usage"] = self._usage(self._tokens_told)
+        return event(chunk)
 
-    def chunk_with_usage(self, delta: Delta) -> Json | None:
-        """Counts the tokens up to this chunk. The exchange may be ahead, if the client reads slowly."""
-        self._tokens_told += len(delta.token_ids)
-        chunk = self.chunk(delta)
-        return chunk and chunk | {"usage": self._usage(self._tokens_told)}
+    def end(self) -> bytes:
+        if not self._options.include_usage:
+            return _DONE
+        return event(self._head | {"choices": [], "usage": self._usage(self._tokens_told)}) + _DONE
+
+    def failure(self, error: RequestError) -> bytes:
+        return event(openai_error(error)) + _DONE
 
     def render(self, deltas: list[Delta]) -> Json:
         response = self._head.copy()
@@ -101,13 +117,16 @@ class Reply:
                 prompt = self._exchange.prompts[delta.index // self._body.n]
                 scores = self._prompt_scores.pop(delta.index, []) + (delta.prompt_logprobs or [])
                 self._open(response, choice, delta, prompt, scores)
-            choice["finish_reason"] = delta.finish_reason
+            choice["finish_reason"] = self._finish_reason(delta)
             if delta.finish_reason:
                 choice["stop_reason"] = delta.stop_reason
             if self._body.return_token_ids:
                 choice["token_ids"] = delta.token_ids
             choices.append(choice)
         return response
+
+    def _finish_reason(self, delta: Delta) -> str | None:
+        return delta.finish_reason
 
     def _fill(self, choice: Json, delta: Delta) -> None:
         raise NotImplementedError
@@ -148,11 +167,11 @@ class _Offsets:
         return start
 
 
-class CompletionReply(Reply):
+class CompletionReply(ChoicesReply):
     object_names = ("text_completion", "text_completion")
 
-    def __init__(self, body: CompletionBody, exchange: Exchange, model: str) -> None:
-        super().__init__(body, exchange, model)
+    def __init__(self, body: CompletionBody, model: str, exchange: Exchange) -> None:
+        super().__init__(body, model, exchange)
         self._alternatives = body.logprobs
         self._offsets: dict[int, _Offsets] = defaultdict(_Offsets)
 
@@ -187,18 +206,53 @@ class CompletionReply(Reply):
         return top
 
 
-class ChatReply(Reply):
+class ChatReply(ChoicesReply):
     object_names = ("chat.completion", "chat.completion.chunk")
 
-    def __init__(self, body: ChatBody, exchange: Exchange, model: str) -> None:
-        super().__init__(body, exchange, model)
+    def __init__(self, body: ChatBody, model: str, exchange: Exchange) -> None:
+        super().__init__(body, model, exchange)
         self._field = "delta" if body.stream else "message"
         self._with_logprobs = body.logprobs
+        self._with_reasoning = body.include_reasoning
+        self._num_calls: Counter[int] = Counter()  # by choice
         last = body.messages[-1]
-        self._echoed = template_message(last)["content"] if body.echo and last.role == "assistant" else ""
+        self._echoed = text_of(last) if body.echo and last.role == "assistant" else ""
+
+    def _finish_reason(self, delta: Delta) -> str | None:
+        ended_itself = delta.finish_reason == "stop" and delta.stop_reason is None
+        return "tool_calls" if ended_itself and self._num_calls[delta.index] else delta.finish_reason
+
+    def _message(self, delta: Delta) -> Json:
+        if delta.parts is None:
+            return {"content": delta.text}
+        texts: dict[str, list[str]] = {"text": [], "reasoning": []}
+        calls: list[Json] = []
+        for part in delta.parts:
+            if part.kind in texts:
+                texts[part.kind].append(part.text)
+                continue
+            if part.kind == "call":
+                self._num_calls[delta.index] += 1
+                function = {"name": part.text, "arguments": ""}
+                calls.append(
+                    {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
+                )
+            elif calls:
+                calls[-1]["function"]["arguments"] += part.text
+            else:  # it goes on from an earlier chunk
+                calls.append({"function": {"arguments": part.text}})
+            if self._body.stream:
+                calls[-1]["index"] = self._num_calls[delta.index] - 1
+        content, reasoning = "".join(texts["text"]), "".join(texts["reasoning"])
+        message: Json = {"content": content or (None if calls or reasoning else "")}
+        if reasoning and self._with_reasoning:  # clients differ on its name
+            message["reasoning"] = message["reasoning_content"] = reasoning
+        if calls:
+            message["tool_calls"] = calls
+        return message
 
     def _fill(self, choice: Json, delta: Delta) -> None:
-        choice[self._field] = {"content": delta.text}
+        choice[self._field] = self._message(delta)
         choice["logprobs"] = None
         if self._with_logprobs:
             content = [
@@ -211,7 +265,9 @@ class ChatReply(Reply):
         self, response: Json, choice: Json, delta: Delta, prompt: EncodedPrompt, scores: list[ScoredToken]
     ) -> None:
         self._fill(choice, delta)
-        choice[self._field] = {"role": "assistant", "content": self._echoed + delta.text}
+        message = choice[self._field] = {"role": "assistant"} | choice[self._field]
+        if self._echoed:
+            message["content"] = self._echoed + (message["content"] or "")
         response |= self._prompt_fields(prompt, scores)
 
     @staticmethod

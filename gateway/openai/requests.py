@@ -1,31 +1,85 @@
-"""The bodies of /v1/completions and /v1/chat/completions. A null field is the same as an absent one."""
+"""The bodies of /v1/completions and /v1/chat/completions. The other chat dialects translate to ChatBody."""
 
-import re
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal
 
-import msgspec
 from msgspec import Meta
 
-from greenroom.spec.errors import RequestError
+from greenroom.gateway.bodies import Body, Count, Int32, Strict
 
 MAX_CHOICES = 128
 MAX_PROMPTS = 1024
 MAX_MESSAGES = 16384
 MAX_LOGPROBS = 20
+MAX_TOOLS = 1024
 
-Count = Annotated[int, Meta(ge=0, lt=2**31)]
-Int32 = Annotated[int, Meta(ge=-(2**31), lt=2**31)]
 Alternatives = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Stop = Annotated[str, Meta(max_length=1024)]
+ToolName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$(?!\n)")]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Schema = dict[str, Any]
+
+# These say nothing about the answer.
+OPENAI_METADATA = frozenset(
+    {
+        "user",
+        "metadata",
+        "service_tier",
+        "safety_identifier",
+        "prompt_cache_key",
+        "prompt_cache_retention",
+        "prompt_cache_options",
+        "request_id",
+    }
+)
 
 
-class StreamOptions(msgspec.Struct):
+class StreamOptions(Strict):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
+    include_obfuscation: bool | None = None  # harmless
 
 
-class Body(msgspec.Struct, kw_only=True):
+class JsonSchema(Strict):
+    schema: Schema | None = None
+    # Harmless: the schema is always enforced, and the model is not shown it.
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None
+
+
+class ResponseFormat(Strict):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+
+class StructuredOutputs(Strict):
+    json: Schema | str | None = None
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: Annotated[list[str], Meta(min_length=1)] | None = None
+    grammar: str | None = None
+
+
+class SamplingBody(Body, kw_only=True):
+    harmless: ClassVar = OPENAI_METADATA | {"store"}
+    idle: ClassVar = {
+        "modalities": (["text"],),
+        "suffix": ("",),
+        "use_beam_search": (False,),
+        "length_penalty": (1,),
+        "spaces_between_special_tokens": (True,),
+        "verbosity": ("medium",),
+    }
+    retired: ClassVar = {
+        "functions": "tools",
+        "function_call": "tool_choice",
+        "guided_json": "structured_outputs.json",
+        "guided_regex": "structured_outputs.regex",
+        "guided_choice": "structured_outputs.choice",
+        "guided_grammar": "structured_outputs.grammar",
+    }
+
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None
@@ -54,76 +108,97 @@ class Body(msgspec.Struct, kw_only=True):
     return_token_ids: bool = False
     priority: Int32 = 0
     cache_salt: Annotated[str, Meta(max_length=1024)] = ""
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
 
 
-class CompletionBody(Body, kw_only=True):
+class CompletionBody(SamplingBody, kw_only=True):
     prompt: str | list[Int32 | str | list[Int32]]
     logprobs: Alternatives | None = None
     add_special_tokens: bool = True
 
 
-class ContentPart(msgspec.Struct):
+class ContentPart(Strict):
     type: Literal["text"]
     text: str
+    cache_control: Any = None  # harmless: every prefix is cached
 
 
-class ChatMessage(msgspec.Struct):
+class CalledFunction(Strict):
+    name: str
+    arguments: str | dict[str, Any] | None = None
+    parsed_arguments: Any = None  # harmless: the SDK's own reading of `arguments`
+
+
+class ToolCall(Strict):
+    function: CalledFunction
+    id: str | None = None
+    type: Literal["function"] | None = None
+    index: int | None = None  # harmless: left by a client that merged a stream
+
+
+class ChatMessage(Strict):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[ContentPart] | None = None
     name: str | None = None
     tool_call_id: str | None = None
-    tool_calls: list[dict[str, Any]] | None = None
+    tool_calls: list[ToolCall] | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    refusal: str | None = None  # stands for the content
+    # Harmless: clients send back the message that they were given.
+    annotations: Any = None
+    parsed: Any = None
+    cache_control: Any = None
+    provider_specific_fields: Any = None
+    audio: None = None
+    function_call: None = None
 
 
-class ChatBody(Body, kw_only=True):
-    messages: Annotated[list[ChatMessage], Meta(min_length=1, max_length=MAX_MESSAGES)]
+class Function(Strict):
+    name: ToolName
+    description: str | None = None
+    parameters: Schema | None = None
+    strict: bool | None = None
+
+
+class Tool(Strict):
+    function: Function
+    type: Literal["function"] = "function"
+    cache_control: Any = None  # harmless
+
+
+class FunctionName(Strict):
+    name: str
+
+
+class NamedTool(Strict, tag="function"):
+    function: FunctionName
+
+
+class ToolSubset(Strict):
+    mode: Literal["auto", "required"]
+    tools: Annotated[list[NamedTool], Meta(min_length=1)]
+
+
+class AllowedTools(Strict, tag="allowed_tools"):
+    allowed_tools: ToolSubset
+
+
+Messages = Annotated[list[ChatMessage], Meta(min_length=1, max_length=MAX_MESSAGES)]
+Tools = Annotated[list[Tool], Meta(max_length=MAX_TOOLS)]
+
+
+class ChatBody(SamplingBody, kw_only=True):
+    messages: Messages
+    tools: Tools = []
+    tool_choice: Literal["auto", "none", "required"] | NamedTool | AllowedTools = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: Effort | None = None
+    include_reasoning: bool = True
     logprobs: bool = False
     top_logprobs: Alternatives = 0
     add_special_tokens: bool = False  # the template writes its own
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
-
-
-# These say nothing about the answer.
-_METADATA = {
-    "user",
-    "metadata",
-    "store",
-    "service_tier",
-    "safety_identifier",
-    "prompt_cache_key",
-    "prompt_cache_retention",
-    "parallel_tool_calls",
-    "request_id",
-}
-# These are refused like any unknown field, unless they have a value that asks for nothing.
-_IDLE_VALUES: dict[str, tuple[object, ...]] = {
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
-    "response_format": ({"type": "text"},),
-    "modalities": (["text"],),
-    "suffix": ("",),
-    "use_beam_search": (False,),
-}
-
-AnyBody = TypeVar("AnyBody", bound=Body)
-
-
-def parse_body(data: bytes, kind: type[AnyBody]) -> AnyBody:
-    try:
-        raw = msgspec.json.decode(data, type=dict[str, Any])
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise RequestError(f"The body is not a JSON object: {error}") from None
-    given = {name: value for name, value in raw.items() if value is not None}
-    for name in given.keys() - kind.__struct_fields__ - _METADATA:
-        if given[name] not in _IDLE_VALUES.get(name, ()):
-            raise RequestError(f"`{name[:100]}` is not supported.", name[:100])
-    try:
-        return msgspec.convert(given, kind, str_keys=True)
-    except msgspec.ValidationError as error:
-        problem, _, place = str(error).rpartition(" - at ")
-        if field := re.search(r"\$\.((\w+)[^`]*)", place):
-            raise RequestError(f"`{field[1]}` is not valid: {problem[:200]}.", field[2]) from None
-        missing = re.search(r"`(\w+)`", place)
-        raise RequestError(f"{place}.", missing[1] if missing else None) from None

@@ -1,16 +1,15 @@
 """From an OpenAI request body to the internal request."""
 
 import secrets
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import msgspec
-
-from greenroom.gateway.openai.requests import MAX_PROMPTS, Body, ChatBody, ChatMessage, CompletionBody
+from greenroom.gateway.openai.chat_prompt import chat_prompt
+from greenroom.gateway.openai.constraints import constraint_of
+from greenroom.gateway.openai.requests import MAX_PROMPTS, ChatBody, CompletionBody, SamplingBody
 from greenroom.spec.checkpoint import GenerationDefaults
 from greenroom.spec.errors import RequestError
 from greenroom.spec.sampling import SamplingParams
 from greenroom.transport.messages import (
-    ChatPrompt,
     Generate,
     Prompt,
     Scope,
@@ -20,7 +19,6 @@ from greenroom.transport.messages import (
 )
 
 COMPLETION_MAX_TOKENS = 16  # OpenAI's default for /v1/completions
-MAX_DEPTH = 64  # of free-form JSON, which is later walked by recursion
 MAX_BIASES = 1 << 18  # in all, since every sequence is sent its own copy
 _GREEDY_BELOW = 1e-5
 Number = TypeVar("Number", int, float)
@@ -38,45 +36,9 @@ def completion_request(body: CompletionBody, defaults: GenerationDefaults) -> Ge
 def chat_request(body: ChatBody, defaults: GenerationDefaults) -> Generate:
     if body.top_logprobs and not body.logprobs:
         raise RequestError("`top_logprobs` needs `logprobs` to be true.", "top_logprobs")
-    if body.continue_final_message and body.add_generation_prompt:
-        raise RequestError(
-            "`continue_final_message` and `add_generation_prompt` cannot both be true.",
-            "continue_final_message",
-        )
-    _check_depth([body.chat_template_kwargs], "chat_template_kwargs")
-    _check_depth([message.tool_calls for message in body.messages], "messages")
-    opens_turn = not body.continue_final_message and body.add_generation_prompt is not False
-    variables = {"messages": list(map(template_message, body.messages)), "add_generation_prompt": opens_turn}
-    if clash := next(iter(variables.keys() & body.chat_template_kwargs.keys()), None):
-        raise RequestError(f"`chat_template_kwargs` cannot set `{clash}`.", "chat_template_kwargs")
-    prompt = ChatPrompt(
-        msgspec.json.encode(body.chat_template_kwargs | variables), body.continue_final_message
-    )
     sampling = _sampling(body, defaults, body.top_logprobs if body.logprobs else None, body.prompt_logprobs)
     text = _text_options(body, body.add_special_tokens, echo=False)
-    return _request("chatcmpl", body, [prompt], sampling, text, defaults.max_new_tokens)
-
-
-def template_message(message: ChatMessage) -> dict[str, Any]:
-    content = message.content
-    if content is None and message.role != "assistant":
-        raise RequestError(f"A {message.role} message in `messages` has no `content`.", "messages")
-    fields = {name: value for name, value in msgspec.structs.asdict(message).items() if value is not None}
-    return fields | {
-        "role": "system" if message.role == "developer" else message.role,
-        "content": "\n".join(part.text for part in content) if isinstance(content, list) else content or "",
-    }
-
-
-def _check_depth(values: list[Any], field: str) -> None:
-    for _ in range(MAX_DEPTH):
-        nested = [value for value in values if isinstance(value, dict | list)]
-        values = [
-            inner for value in nested for inner in (value.values() if isinstance(value, dict) else value)
-        ]
-        if not values:
-            return
-    raise RequestError(f"`{field}` is nested more than {MAX_DEPTH} levels deep.", field)
+    return _request("chatcmpl", body, [chat_prompt(body)], sampling, text, defaults.max_new_tokens)
 
 
 def _prompts(body: CompletionBody) -> list[Prompt]:
@@ -97,7 +59,7 @@ def _given_or(value: Number | None, default: Number) -> Number:
 
 
 def _sampling(
-    body: Body, defaults: GenerationDefaults, logprobs: int | None, of_prompt: int | None
+    body: SamplingBody, defaults: GenerationDefaults, logprobs: int | None, of_prompt: int | None
 ) -> SamplingParams:
     temperature = _given_or(body.temperature, defaults.temperature)
     return SamplingParams(
@@ -117,7 +79,7 @@ def _sampling(
     )
 
 
-def _text_options(body: Body, add_special_tokens: bool, echo: bool) -> TextOptions:
+def _text_options(body: SamplingBody, add_special_tokens: bool, echo: bool) -> TextOptions:
     if body.truncate_prompt_tokens == 0:
         raise RequestError(
             "`truncate_prompt_tokens` must be positive, or -1 to fit.", "truncate_prompt_tokens"
@@ -135,7 +97,7 @@ def _text_options(body: Body, add_special_tokens: bool, echo: bool) -> TextOptio
 
 def _request(
     prefix: str,
-    body: Body,
+    body: SamplingBody,
     prompts: list[Prompt],
     sampling: SamplingParams,
     text: TextOptions,
@@ -163,4 +125,5 @@ def _request(
         ignore_eos=body.ignore_eos,
         priority=body.priority,
         scope=Scope(salt=body.cache_salt),
+        constraint=constraint_of(body),
     )

@@ -28,7 +28,9 @@ class ReferenceExecutor:
         for state, start, count, outputs in spans:
             for position in range(start + count - outputs, start + count):
                 self._tick()
-                token, score = state.sampler.next(self._logits[len(tokens)], state.tokens, position)
+                from_end = start + count - position
+                mask = None if state.masks is None or from_end > len(state.masks) else state.masks[-from_end]
+                token, score = state.sampler.next(self._logits[len(tokens)], state.tokens, position, mask)
                 if score is not None:
                     scores[len(tokens)] = score
                 tokens.append(token)

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 from greenroom.kernels.noise import gumbel_noise, noise_key
+from greenroom.kernels.weights import Array
 from greenroom.spec.sampling import SamplingParams, TokenScores
 
 
@@ -15,18 +17,18 @@ class ReferenceSampler:
     prompt_length: int
 
     def next(
-        self, logits: torch.Tensor, tokens: Sequence[int], position: int
+        self, logits: torch.Tensor, tokens: Sequence[int], position: int, mask: Array | None = None
     ) -> tuple[int, TokenScores | None]:
         """The token that follows `position`: the prompt's own, or else a new one."""
         following = position + 1
         if following < self.prompt_length:
             token, alternatives = tokens[following], self.params.prompt_logprobs
         else:
-            token = self._draw(self._adjust(logits, tokens[:following]), following)
+            token = self._draw(self._adjust(logits, tokens[:following], mask), following)
             alternatives = self.params.logprobs
         return token, None if alternatives is None else _score(logits, token, alternatives)
 
-    def _adjust(self, logits: torch.Tensor, tokens: Sequence[int]) -> torch.Tensor:
+    def _adjust(self, logits: torch.Tensor, tokens: Sequence[int], mask: Array | None) -> torch.Tensor:
         params, logits = self.params, logits.clone()
         history = torch.tensor(list(tokens))
         generated = history[self.prompt_length :]
@@ -36,8 +38,14 @@ class ReferenceSampler:
         logits[history] = torch.where(seen > 0, seen / penalty, seen * penalty)
         counts = torch.bincount(generated, minlength=len(logits))
         logits -= params.frequency_penalty * counts + params.presence_penalty * (counts > 0)
+        if mask is not None:
+            allowed = np.unpackbits(mask.view(np.uint8), count=len(logits), bitorder="little")
+            logits[torch.from_numpy(allowed == 0)] = -torch.inf
         if len(generated) < params.min_tokens:
+            best = int(logits.argmax())
             logits[list(params.stop_token_ids)] = -torch.inf
+            if logits.max() == -torch.inf:  # a grammar that has ended outranks min_tokens
+                logits[best] = 0
         return logits
 
     def _draw(self, logits: torch.Tensor, position: int) -> int:

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from greenroom.gateway.actor import MAX_BODY_BYTES
+from greenroom.gateway.bodies import MAX_BODY_BYTES
 from greenroom.gateway.openai.requests import ChatBody, CompletionBody
 from support.checkpoints import VOCAB_SIZE
 

@@ -1,16 +1,21 @@
 """The gateway's bookkeeping, on invented messages from the tokenizer."""
 
 import contextlib
+import json
 
 import pytest
 
-from greenroom.gateway.exchange import MAX_BACKLOG, MAX_OPEN_SEQUENCES, Exchanges
+from greenroom.gateway.access import SOLE_TENANT
+from greenroom.gateway.exchange import MAX_BACKLOG, Exchanges
 from greenroom.gateway.metrics import NO_ENGINE, Metrics
+from greenroom.gateway.models import Model
 from greenroom.gateway.openai.replies import CompletionReply
-from greenroom.gateway.openai.requests import CompletionBody
+from greenroom.gateway.openai.requests import CompletionBody, StreamOptions
 from greenroom.gateway.openai.translate import completion_request
 from greenroom.spec.checkpoint import GenerationDefaults
 from greenroom.spec.errors import RequestError
+from greenroom.spec.keys import Tenant
+from greenroom.spec.options import QueueLimits
 from greenroom.transport.messages import (
     Accepted,
     Admitted,
@@ -23,26 +28,29 @@ from greenroom.transport.messages import (
 
 
 class Front:
-    def __init__(self):
+    def __init__(self, limits=None):
         self.sent = []
-        self.exchanges = Exchanges(self.sent.append, Metrics("model", True))
-        self.exchanges.refusal = None
+        metrics = Metrics().of_model("model", True)
+        self.model = Model(("model",), "generate", GenerationDefaults(), self.sent.append, metrics, None)
+        self.exchanges = Exchanges(limits or QueueLimits())
 
     @property
     def actions(self):
         return [message.action for message in self.sent if isinstance(message, ControlRequest)]
 
     @contextlib.contextmanager
-    def open(self, **fields):
-        body = CompletionBody(prompt="x", **fields)
-        with self.exchanges.open(completion_request(body, GenerationDefaults())) as exchange:
+    def open(self, tenant=SOLE_TENANT, prompt="x", **fields):
+        body = CompletionBody(prompt=prompt, **fields)
+        with self.exchanges.open(
+            self.model, tenant, completion_request(body, GenerationDefaults())
+        ) as exchange:
             self.exchanges.accept(Accepted(exchange.request.request_id, [EncodedPrompt(3, None, None)]))
-            yield exchange, CompletionReply(body, exchange, "model")
+            yield exchange, CompletionReply(body, "model", exchange)
 
     def deliver(self, exchange, text="a", **fields):
         admitted = None if exchange.completion_tokens else Admitted(0, 0.0)
         delta = Delta(exchange.request.request_id, 0, text, [7], admitted=admitted, **fields)
-        self.exchanges.deliver(Deltas([delta], NO_ENGINE))
+        self.exchanges.deliver(self.model, Deltas("", [delta], NO_ENGINE))
 
 
 @pytest.fixture
@@ -69,7 +77,7 @@ async def test_a_finished_request_is_not_aborted(front):
 async def test_a_failure_comes_after_the_text_before_it(front):
     with front.open() as (exchange, _):
         front.deliver(exchange)
-        front.exchanges.fail_all("The worker died.")
+        front.exchanges.fail_all(front.model, "The worker died.")
         front.deliver(exchange, "late")
         assert [delta.text for delta in await exchange.read()] == ["a"]
         with pytest.raises(RequestError, match="worker died"):
@@ -78,7 +86,7 @@ async def test_a_failure_comes_after_the_text_before_it(front):
 
 def test_admission_is_bounded_and_recovers(front):
     with contextlib.ExitStack() as stack:
-        for _ in range(MAX_OPEN_SEQUENCES // 128):
+        for _ in range(QueueLimits().max_num_queued_reqs // 128):
             stack.enter_context(front.open(n=128))
         with pytest.raises(RequestError) as caught, front.open():
             pass
@@ -88,10 +96,13 @@ def test_admission_is_bounded_and_recovers(front):
 
 
 async def test_continuous_usage_counts_up_to_each_chunk(front):
-    with front.open(stream=True) as (exchange, reply):
+    with front.open(stream=True, stream_options=StreamOptions(continuous_usage_stats=True)) as (
+        exchange,
+        reply,
+    ):
         for text in ("", "é", "b"):
             front.deliver(exchange, text)
-        chunks = [reply.chunk_with_usage(delta) for delta in await exchange.read()]
+        chunks = [json.loads(reply.events(delta)[6:] or "null") for delta in await exchange.read()]
     assert [chunk and chunk["usage"]["completion_tokens"] for chunk in chunks] == [None, 2, 3]
 
 
@@ -102,3 +113,29 @@ async def test_text_offsets_count_characters(front):
             front.deliver(exchange, logprobs=[ScoredToken(7, piece, -1.0, 1)])
         [choice] = reply.whole(await exchange.read())["choices"]
     assert choice["logprobs"]["text_offset"] == [0, 1, 1, 1, 3, 4, 6]
+
+
+def refusal(front, **fields):
+    with pytest.raises(RequestError) as caught, front.open(**fields):
+        pass
+    assert caught.value.status == 429
+    return caught.value.message
+
+
+def test_a_tenant_cannot_take_more_than_its_share():
+    front, a, b = Front(QueueLimits(max_num_queued_reqs=10)), Tenant("a", 0.4), Tenant("b", 0.8)
+    with front.open(a, n=4):
+        assert "share is 4" in refusal(front, tenant=a)
+        with front.open(b, n=6):
+            assert "takes 10" in refusal(front, tenant=b)
+    with front.open(a, n=12) as (exchange, _):  # alone, so trying again would never help
+        assert exchange.num_open == 12
+
+
+def test_prompt_tokens_count_until_the_first_output():
+    front = Front(QueueLimits(max_num_queued_tokens=10))
+    with front.open() as (first, _):
+        assert "has 3 prompt tokens waiting" in refusal(front, prompt=[1] * 8)
+        front.deliver(first)
+        with front.open(prompt=[1] * 10) as (second, _):
+            assert second.queued_tokens == 3

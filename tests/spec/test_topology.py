@@ -36,7 +36,7 @@ def test_a_file_is_read_however_it_was_saved(tmp_path, encoding, line_end):
     topology = load(tmp_path, TEXT.replace("\n", line_end), encoding)
     assert topology.hosts == {"a": HostSpec(), "b": HostSpec(cores=(0, 1))}
     assert topology.actors_on("b") == ["scheduler", "big"]
-    assert topology.actor_of_kind("worker") == "big"
+    assert topology.peer("scheduler", "worker") == "big"
     assert topology.supervision == Supervision(hang_timeout_s=3)
 
 
@@ -86,6 +86,6 @@ def test_only_the_scheduler_and_worker_restart_together():
 
 def test_the_manual_has_a_valid_example_and_the_real_defaults(tmp_path):
     example = load(tmp_path, re.search(r"```toml\n(.*?)```", MANUAL, re.DOTALL)[1])
-    assert example.host_of_kind("worker") == "engine"
+    assert example.actors[example.peer("scheduler", "worker")].host == "engine"
     for key in Supervision.__struct_fields__:
         assert f"| `{key}` | {getattr(Supervision(), key):g} |" in MANUAL

@@ -84,7 +84,8 @@ class BorrowedInts {
 nb::tuple run(Program& program, nb::list from) {
   static const nb::handle tokens_name = PyUnicode_InternFromString("tokens"),
                           tables_name = PyUnicode_InternFromString("block_tables"),
-                          sampler_name = PyUnicode_InternFromString("sampler");
+                          sampler_name = PyUnicode_InternFromString("sampler"),
+                          masks_name = PyUnicode_InternFromString("masks");
   std::deque<BorrowedInts> borrowed;
   std::vector<Span> spans;
   for (const nb::handle item : from) {
@@ -98,6 +99,9 @@ nb::tuple run(Program& program, nb::list from) {
               &nb::cast<const Sampler&>(sequence.attr(sampler_name))};
     for (const nb::handle table : nb::cast<nb::list>(sequence.attr(tables_name))) {
       span.block_tables.push_back(borrowed.emplace_back(table).get());
+    }
+    if (const nb::object masks = sequence.attr(masks_name); !masks.is_none()) {
+      span.masks = borrowed.emplace_back(masks).get();
     }
     spans.push_back(std::move(span));
   }

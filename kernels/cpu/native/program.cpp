@@ -43,9 +43,13 @@ std::vector<Sampled> Program::run(std::vector<Span> spans) {
   lay_out(std::move(spans));
   for (const auto& op : ops_) op->run(step_);
   std::vector<Sampled> results(step_.output_rows.size());
+  const size_t mask_words = (logits_.width + 31) / 32;
   step_.pool.for_each(results.size(), [&](int r) {
     const auto& [span, position] = step_.rows[step_.output_rows[r]];
-    results[r] = span->sampler->next(logits_.row(r), logits_.width, span->tokens, position);
+    const size_t from_end = size_t(span->start + span->count - position) * mask_words;
+    const int32_t* mask =
+        from_end <= span->masks.size() ? &*(span->masks.end() - from_end) : nullptr;
+    results[r] = span->sampler->next(logits_.row(r), logits_.width, span->tokens, position, mask);
   });
   return results;
 }

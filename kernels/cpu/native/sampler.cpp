@@ -193,12 +193,25 @@ int draw(const Sampler& sampler, Logits logits, int position) {
   return race.winner();
 }
 
-// The logits after bias and penalties: a copy, if any applies, since scores need the originals.
-Logits adjust(const Sampler& s, Logits logits, std::span<const int32_t> history) {
+void apply_mask(std::span<float> logits, const int32_t* mask) {
+  const Ints lane_bits = lanewise([](auto lane) { return 1 << lane; }, lane_numbers());
+  for (size_t i = 0; i < logits.size(); i += kLanes) {
+    const int32_t bits = mask[i / 32] >> (i % 32);
+    const auto keep = [bits](auto x, auto bit) {
+      return bit & bits ? x : -kInfinity - FloatRegister{};
+    };
+    store(&logits[i], lanewise(keep, load(&logits[i]), lane_bits));
+  }
+}
+
+// The logits after bias, penalties and mask: a copy, if any applies, since scores need the
+// originals.
+Logits adjust(const Sampler& s, Logits logits, std::span<const int32_t> history,
+              const int32_t* mask) {
   const auto generated = history.subspan(s.prompt_length);
   const bool too_early = int(generated.size()) < s.min_tokens;
   const bool counts_repeats = s.presence_penalty != 0 || s.frequency_penalty != 0;
-  if (s.logit_bias.empty() && !too_early && !counts_repeats && s.repetition_penalty == 1) {
+  if (s.logit_bias.empty() && !too_early && !counts_repeats && s.repetition_penalty == 1 && !mask) {
     return logits;
   }
   thread_local std::vector<float> adjusted;
@@ -222,8 +235,12 @@ Logits adjust(const Sampler& s, Logits logits, std::span<const int32_t> history)
       logit -= s.frequency_penalty * count + s.presence_penalty;
     });
   }
+  if (mask) apply_mask(adjusted, mask);
   if (too_early) {
+    const Candidate best = mask ? likeliest(adjusted) : Candidate{};
     for (const int id : s.stop_token_ids) adjusted[id] = -kInfinity;
+    // A grammar that has ended outranks min_tokens.
+    if (mask && likeliest(adjusted).logit == -kInfinity) adjusted[best.id] = best.logit;
   }
   return adjusted;
 }
@@ -248,16 +265,16 @@ Scores score(Logits logits, int token, int alternatives) {
 
 }  // namespace
 
-Sampled Sampler::next(float* row, int vocab_size, std::span<const int32_t> tokens,
-                      int position) const {
+Sampled Sampler::next(float* row, int vocab_size, std::span<const int32_t> tokens, int position,
+                      const int32_t* mask) const {
   const size_t padded = round_up(vocab_size, kLanes);
   std::fill(row + vocab_size, row + padded, -kInfinity);
   const Logits logits(row, padded);
   const int following = position + 1;
   const bool in_prompt = following < prompt_length;
-  const int token = in_prompt
-                        ? tokens[following]
-                        : draw(*this, adjust(*this, logits, tokens.first(following)), following);
+  const int token =
+      in_prompt ? tokens[following]
+                : draw(*this, adjust(*this, logits, tokens.first(following), mask), following);
   const int alternatives = in_prompt ? prompt_logprobs : logprobs;
   if (alternatives < 0) return {token, {}};
   return {token, score(logits, token, alternatives)};

@@ -35,8 +35,10 @@ struct Sampler {
   int logprobs, prompt_logprobs;  // how many alternatives, or -1 for no scores
 
   // The token that follows `position`: the prompt's own, or else a new one. `logits` is padded to
-  // whole vectors, and the padding is overwritten.
-  Sampled next(float* logits, int vocab_size, std::span<const int32_t> tokens, int position) const;
+  // whole vectors, and the padding is overwritten. `mask`, if given, has a bit set for each token
+  // that a grammar allows.
+  Sampled next(float* logits, int vocab_size, std::span<const int32_t> tokens, int position,
+               const int32_t* mask = nullptr) const;
 };
 
 }  // namespace greenroom::ISA

@@ -19,6 +19,7 @@ struct Span {
   std::vector<std::span<const int32_t>> block_tables;  // one for each cache group
   int start, count, outputs;
   const Sampler* sampler;
+  std::span<const int32_t> masks = {};  // a grammar's, for the last positions, one after another
   int first_row = 0;
 };
 

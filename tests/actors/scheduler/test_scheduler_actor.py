@@ -7,7 +7,7 @@ import pytest
 
 from greenroom.actors.scheduler.actor import SchedulerActor
 from greenroom.actors.topologies import find_topology
-from greenroom.spec.options import Deployment
+from greenroom.spec.options import Deployment, ServedModel
 from greenroom.spec.sampling import SamplingParams
 from greenroom.transport.actor import PeerDown, PeerUp
 from greenroom.transport.messages import (
@@ -48,10 +48,15 @@ def test_every_sequence_finishes_whenever_drafts_arrive(seed):
                     tokens[output.sequence_id] += output.token_ids
 
     runtime = SimpleNamespace(
-        send=send, post=lambda message, delay_s=0: pending.append(message), run_job=None, ready=None
+        name="scheduler",
+        send=send,
+        post=lambda message, delay_s=0: pending.append(message),
+        run_job=None,
+        ready=None,
     )
     actor = SchedulerActor(
-        runtime, Deployment(topology=find_topology("split"), checkpoint=None, model_names=())
+        runtime,
+        Deployment(topology=find_topology("split"), models={"": ServedModel(checkpoint=None, names=())}),
     )
     actor.handle(WorkerReady(CacheInfo(100, 16, "float16", 1600, b"")))
     actor.handle(PeerUp("drafter"))

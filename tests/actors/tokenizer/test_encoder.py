@@ -3,11 +3,11 @@ import pytest
 from tokenizers import Tokenizer, processors
 
 from greenroom.actors.tokenizer.encoder import Encoder
-from greenroom.actors.tokenizer.vocabulary import Vocabulary
 from greenroom.gateway.openai.requests import ChatBody, CompletionBody
 from greenroom.gateway.openai.translate import chat_request, completion_request
 from greenroom.spec.checkpoint import GenerationDefaults, read_checkpoint
 from greenroom.spec.errors import RequestError
+from greenroom.spec.vocabulary import Vocabulary
 
 LIMIT = 64
 

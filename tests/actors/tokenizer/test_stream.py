@@ -7,8 +7,8 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 
 from greenroom.actors.tokenizer.encoder import Encoded
 from greenroom.actors.tokenizer.stream import StopScanner, TextStream
-from greenroom.actors.tokenizer.vocabulary import Vocabulary, load_vocabulary
 from greenroom.spec.sampling import SamplingParams, TokenScores
+from greenroom.spec.vocabulary import Vocabulary, load_vocabulary
 from greenroom.transport.messages import Output, TextOptions
 from support.checkpoints import EOS, VOCAB_SIZE, write_tokenizer
 

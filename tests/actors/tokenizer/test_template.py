@@ -2,8 +2,8 @@ import pytest
 from transformers import AutoTokenizer
 
 from greenroom.actors.tokenizer.template import ChatTemplate
-from greenroom.actors.tokenizer.vocabulary import load_vocabulary
 from greenroom.spec.errors import RequestError, SetupError
+from greenroom.spec.vocabulary import load_vocabulary
 from support.checkpoints import CHAT_TEMPLATE
 
 TEMPLATES = {

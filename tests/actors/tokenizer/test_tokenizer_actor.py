@@ -9,7 +9,7 @@ from greenroom.gateway.metrics import NO_ENGINE
 from greenroom.gateway.openai.requests import CompletionBody
 from greenroom.gateway.openai.translate import completion_request
 from greenroom.spec.checkpoint import GenerationDefaults, read_checkpoint
-from greenroom.spec.options import Deployment
+from greenroom.spec.options import Deployment, ServedModel
 from greenroom.transport.actor import PeerDown
 from greenroom.transport.messages import (
     Availability,
@@ -26,12 +26,15 @@ CACHE = CacheInfo(64, 16, "float16", 1024, b"")
 class Harness:
     """Stands in for the host. A job runs only when the test says so."""
 
+    name = "tokenizer"
     post = ready = None
 
     def __init__(self, tiny):
         self.sent, self.jobs = [], []
         self.topology = find_topology("default")
-        deployment = Deployment(topology=self.topology, checkpoint=read_checkpoint(tiny), model_names=("m",))
+        deployment = Deployment(
+            topology=self.topology, models={"": ServedModel(checkpoint=read_checkpoint(tiny), names=("m",))}
+        )
         self.actor = TokenizerActor(self, deployment)
         self.tell(Availability(CACHE))
 
@@ -87,4 +90,4 @@ def test_the_gateways_death_aborts_every_sequence(harness):
     harness.request(n=3)
     expected = {ControlSequence(submit.sequence_id, "abort") for submit in harness.finish_job()[1:]}
     assert len(expected) == 3
-    assert set(harness.tell(PeerDown(harness.topology.actor_of_kind("gateway")))) == expected
+    assert set(harness.tell(PeerDown(harness.topology.gateway))) == expected

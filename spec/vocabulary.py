@@ -7,8 +7,8 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from greenroom.actors.tokenizer.gguf_vocabulary import read_gguf_tokenizer
 from greenroom.spec.errors import SetupError
+from greenroom.spec.gguf_vocabulary import read_gguf_tokenizer
 from greenroom.spec.text_files import read_json_object, read_text
 
 _SPECIAL_NAMES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")

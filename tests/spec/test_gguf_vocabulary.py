@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 from gguf import TokenType
 
-from greenroom.actors.tokenizer.gguf_vocabulary import read_gguf_tokenizer
-from greenroom.actors.tokenizer.vocabulary import load_vocabulary
 from greenroom.spec.errors import SetupError
+from greenroom.spec.gguf_vocabulary import read_gguf_tokenizer
+from greenroom.spec.vocabulary import load_vocabulary
 from support.checkpoints import CHAT_TEMPLATE, EOS, VOCAB_SIZE
 from support.gguf_files import tokenizer_metadata, write_file
 

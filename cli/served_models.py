@@ -1,0 +1,167 @@
+"""The models that a server runs: MODEL with its flags, and each [models.NAME] table of the topology.
+
+A table's keys are those same flags, so one parser checks both.
+"""
+
+import argparse
+from pathlib import Path
+from typing import Any, NoReturn
+
+from msgspec.structs import replace
+
+from greenroom.cli.flags import add_loading_arguments, integer, worker_options
+from greenroom.cli.hub import find_checkpoint
+from greenroom.spec.chat_formats import REASONING_PARSERS, TOOL_PARSERS
+from greenroom.spec.errors import SetupError
+from greenroom.spec.options import PAGE_TOKENS, SPECULATION_MODES, BatchOptions, ChatOptions, ServedModel
+from greenroom.spec.text_files import read_text
+from greenroom.spec.toml_files import check_keys
+from greenroom.spec.topology import MAIN_MODEL, MODEL_KINDS, Topology
+
+# The flags that mean nothing to an encoder.
+_FOR_GENERATION = (
+    "chat_template",
+    "tool_call_parser",
+    "reasoning_parser",
+    "enable_auto_tool_choice",
+    "kv_cache_dtype",
+    "kv_cache_size",
+    "block_size",
+)
+
+
+def add_served_model_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("chat").add_argument
+    add(
+        "--served-model-name", nargs="+", metavar="NAME", help="the model's names in the API (default: MODEL)"
+    )
+    add("--chat-template", metavar="FILE", help="a Jinja file, or a template itself, in place of the model's")
+    for flag, names in (("--tool-call-parser", TOOL_PARSERS), ("--reasoning-parser", REASONING_PARSERS)):
+        add(flag, choices=names, metavar="NAME", help=f"{', '.join(names)} (default: from the template)")
+    add(
+        "--enable-auto-tool-choice",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="the model may decide whether to call a tool; on by default",
+    )
+    add_loading_arguments(parser)
+    add, defaults = parser.add_argument_group("scheduling").add_argument, BatchOptions()
+    for flag, kind, meaning in (
+        ("max_num_seqs", integer(1, 65536), "the most sequences in a step"),
+        ("max_num_batched_tokens", integer(1, 2**20), "the most tokens in a step"),
+        ("block_size", integer(PAGE_TOKENS, 1024, PAGE_TOKENS), "tokens in a KV block"),
+    ):
+        name, default = f"--{flag.replace('_', '-')}", getattr(defaults, flag)
+        add(name, type=kind, default=default, metavar="N", help=f"{meaning} (default: {default})")
+    add("--enable-prefix-caching", action=argparse.BooleanOptionalAction, default=True, help="on by default")
+    add(
+        "--speculative",
+        choices=SPECULATION_MODES,
+        default="auto",
+        help="auto: suffix decoding, if the topology has a drafter (default: %(default)s)",
+    )
+
+
+class _TableParser(argparse.ArgumentParser):
+    def __init__(self) -> None:
+        super().__init__(add_help=False, allow_abbrev=False)
+        add_served_model_arguments(self)
+        self.defaults = vars(self.parse_args([]))
+
+    def error(self, message: str) -> NoReturn:
+        key, _, problem = message.removeprefix("argument --").partition(": ")
+        raise SetupError(f"`{key.partition('/')[0].replace('-', '_')}`: {problem}.", "Correct that key.")
+
+    def parse_table(self, name: str, table: dict[str, Any], folder: Path) -> argparse.Namespace:
+        check_keys(table, ("path", *self.defaults), "the table")
+        if not isinstance(path := table.get("path"), str) or not path:
+            raise SetupError("`path` must name the model.", "Give it what MODEL would be, in quotes.")
+        words = []
+        for key, value in ({"served_model_name": name} | table).items():
+            flag = key.replace("_", "-")
+            if isinstance(self.defaults.get(key), bool):
+                if not isinstance(value, bool):
+                    raise SetupError(f"`{key}` must be true or false, without quotes.", "Correct that key.")
+                words.append(f"--{flag}" if value else f"--no-{flag}")
+            elif key == "served_model_name" and isinstance(value, list):
+                words += [f"--{flag}", *map(str, value)]
+            elif key != "path":
+                if isinstance(value, bool | list | dict):
+                    raise SetupError(f"`{key}` must be a string or a number.", "Correct that key.")
+                words.append(f"--{flag}={_beside(folder, str(value)) if key == 'chat_template' else value}")
+        return self.parse_args(words, argparse.Namespace(model=_beside(folder, path)))
+
+    def changed(self, flags: argparse.Namespace, keys: tuple[str, ...] = ()) -> str | None:
+        """A flag that does not have its default, if there is one."""
+        found = (key for key in keys or self.defaults if getattr(flags, key) != self.defaults[key])
+        return next((f"--{key.replace('_', '-')}" for key in found), None)
+
+
+def _beside(folder: Path, name: str) -> str:
+    """A relative path in a topology starts from the file's folder, if it is there."""
+    try:
+        return str(folder / name) if (folder / name).exists() else name
+    except (OSError, ValueError):  # a template's own text may be no possible name
+        return name
+
+
+def model_flags(arguments: argparse.Namespace, topology: Topology) -> dict[str, argparse.Namespace]:
+    """Each model's flags, checked as far as they can be before a download."""
+    parser, models = _TableParser(), {}
+    if arguments.model is not None:
+        arguments.served_model_name = arguments.served_model_name or [arguments.model]
+        models[MAIN_MODEL] = arguments
+    elif not topology.models or topology.serving(MAIN_MODEL, *MODEL_KINDS):
+        raise SetupError(
+            "No MODEL is given.", "Name one, or use a topology whose actors all serve [models.NAME] tables."
+        )
+    elif flag := parser.changed(arguments):
+        raise SetupError(f"{flag} describes MODEL, and none is given.", "Put it in a [models.NAME] table.")
+    for name, table in topology.models.items():
+        try:
+            models[name] = parser.parse_table(name, table, Path(arguments.topology).parent)
+        except SetupError as error:
+            raise SetupError(f"In [models.{name}] of the topology {arguments.topology}: {error}") from None
+    names = [name for flags in models.values() for name in set(flags.served_model_name)]
+    if twice := next((name for name in names if names.count(name) > 1), None):
+        raise SetupError(f"Two models are both named {twice!r}.", "Change one's served_model_name.")
+    for name, flags in models.items():
+        if flags.speculative == "suffix" and not topology.placing(name, True).serving(name, "drafter"):
+            raise SetupError(
+                "--speculative suffix needs a drafter.", "Add an actor of that kind to the topology."
+            )
+        if flags.chat_template is not None and "{" not in flags.chat_template:
+            flags.chat_template = read_text(Path(flags.chat_template))
+    return models
+
+
+def served_models(all_flags: dict[str, argparse.Namespace]) -> dict[str, ServedModel]:
+    """Downloads those that are not here yet."""
+    models = {name: _served_model(flags) for name, flags in all_flags.items()}
+    share = 1 / max(1, sum(model.checkpoint.task == "generate" for model in models.values()))
+    return {name: replace(m, worker=replace(m.worker, memory_share=share)) for name, m in models.items()}
+
+
+def _served_model(flags: argparse.Namespace) -> ServedModel:
+    checkpoint = find_checkpoint(flags.model, flags.revision)
+    if checkpoint.task != "generate":
+        idle = (
+            "--speculative"
+            if flags.speculative == "suffix"
+            else _TableParser().changed(flags, _FOR_GENERATION)
+        )
+        if idle:
+            raise SetupError(f"{idle} does not apply to {flags.model}, an encoder.", "Leave it out.")
+    return ServedModel(
+        checkpoint=checkpoint,
+        names=tuple(flags.served_model_name),
+        chat=ChatOptions(
+            template=flags.chat_template,
+            tool_call_parser=flags.tool_call_parser,
+            reasoning_parser=flags.reasoning_parser,
+            auto_tool_choice=flags.enable_auto_tool_choice,
+        ),
+        speculative=flags.speculative,
+        batch=BatchOptions(**{name: getattr(flags, name) for name in BatchOptions.__struct_fields__}),
+        worker=worker_options(flags),
+    )

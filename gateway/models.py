@@ -1,0 +1,45 @@
+"""The served models as the gateway sees them: their names, their health, and the way to each."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from greenroom.gateway.metrics import ModelMetrics
+from greenroom.spec.checkpoint import GenerationDefaults, Task
+from greenroom.spec.errors import RequestError
+from greenroom.transport.messages import ModelStatus
+
+_ABILITIES = {"generate": "generate text", "embed": "make embeddings", "score": "rerank"}
+
+
+@dataclass(eq=False)
+class Model:
+    names: tuple[str, ...]
+    task: Task
+    defaults: GenerationDefaults
+    send: Callable[[object], None]  # to its tokenizer
+    metrics: ModelMetrics
+    refusal: str | None = "The model is loading."  # why it takes no request, if it takes none
+    status: ModelStatus | None = None  # the latest in which it was up
+
+    @property
+    def max_model_len(self) -> int | None:
+        return self.status.cache.max_model_len if self.status and self.status.cache else None
+
+    def check_up(self) -> None:
+        if self.refusal:
+            raise RequestError(self.refusal, status=503)
+
+
+def find_model(models: list[Model], name: str | None, tasks: tuple[Task, ...]) -> Model:
+    """With no name, the first that can do one of the tasks. With no tasks, any will do."""
+    able = [model for model in models if not tasks or model.task in tasks]
+    model = next((m for m in models if name in m.names), None) if name else (able or models)[0]
+    if model is None:
+        served = ", ".join(repr(model.names[0]) for model in models)
+        raise RequestError(
+            f"The `model` {name!r:.200} does not exist. This server has {served}.", "model", 404
+        )
+    if model not in able:
+        others = f"Use {able[0].names[0]!r}." if able else "This server has none that can."
+        raise RequestError(f"The `model` {model.names[0]!r} cannot {_ABILITIES[tasks[0]]}. {others}", "model")
+    return model

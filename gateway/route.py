@@ -1,0 +1,40 @@
+"""What a dialect declares of each route. The server, its guards and the OpenAPI document all read this."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import msgspec
+from aiohttp import web
+
+from greenroom.gateway.bodies import Body
+from greenroom.gateway.errors import Json, openai_error
+from greenroom.spec.errors import RequestError
+from greenroom.spec.keys import Tenant
+
+
+@dataclass(slots=True)
+class Call:
+    """One HTTP request that has passed the guards."""
+
+    http: web.Request
+    tenant: Tenant
+    trace: str
+    body: Any = None  # of the route's `body` type
+    facts: dict[str, str | int] = field(default_factory=dict)  # for the log and the span; never a user's text
+
+
+@dataclass(frozen=True)
+class Route:
+    method: Literal["GET", "POST", "DELETE"]
+    path: str  # as aiohttp writes it
+    handler: Callable[[Call], Awaitable[web.StreamResponse]]
+    summary: str
+    body: type[Body] | None = None
+    access: Literal["anyone", "tenant", "admin"] = "tenant"
+    error_shape: Callable[[RequestError], Json] = openai_error
+    media_type: str = "application/json"  # of a whole answer. A body with `stream` may get events instead
+
+
+def json_response(body: object, status: int = 200) -> web.Response:
+    return web.Response(body=msgspec.json.encode(body), status=status, content_type="application/json")

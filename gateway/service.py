@@ -1,0 +1,120 @@
+"""What a dialect can do: find a model, send it the internal request, and write the reply."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Protocol
+
+import msgspec
+from aiohttp import web
+from msgspec.structs import replace
+
+from greenroom.gateway.errors import Json
+from greenroom.gateway.exchange import Exchange, Exchanges
+from greenroom.gateway.models import Model, find_model
+from greenroom.gateway.route import Call, json_response
+from greenroom.spec.checkpoint import Task
+from greenroom.spec.errors import RequestError
+from greenroom.transport.messages import Delta, Generate, Scope
+
+_STREAM_HEADERS = {
+    "Content-Type": "text/event-stream",
+    "Cache-Control": "no-cache",
+    "X-Accel-Buffering": "no",
+}
+_encode = msgspec.json.Encoder().encode
+
+
+def event(payload: Json, name: str | None = None) -> bytes:
+    """One server-sent event."""
+    data = b"data: %b\n\n" % _encode(payload)
+    return b"event: %b\n%b" % (name.encode(), data) if name else data
+
+
+class Reply(Protocol):
+    """A dialect's form of one answer: either `whole`, or `start`, `events` and then `end` or `failure`."""
+
+    def whole(self, deltas: list[Delta]) -> Json: ...
+    def start(self) -> bytes: ...
+    def events(self, delta: Delta) -> bytes: ...
+    def end(self) -> bytes: ...
+    def failure(self, error: RequestError) -> bytes: ...
+
+
+class Service:
+    def __init__(self, models: list[Model], exchanges: Exchanges) -> None:
+        self.models = models
+        self._exchanges = exchanges
+
+    def model(self, name: str | None, *tasks: Task) -> Model:
+        return find_model(self.models, name, tasks)
+
+    async def collect(self, call: Call, model: Model, request: Generate) -> tuple[Exchange, list[Delta]]:
+        """Runs a request to its end."""
+        with self._open(call, model, request) as exchange:
+            await exchange.accepted()
+            deltas = []
+            while more := await exchange.read():
+                deltas += more
+            return exchange, deltas
+
+    async def answer(
+        self, call: Call, model: Model, request: Generate, shape: Callable[[Exchange], Reply], stream: bool
+    ) -> web.StreamResponse:
+        if not stream:
+            exchange, deltas = await self.collect(call, model, request)
+            return await write_whole(call, shape(exchange).whole(deltas))
+        with self._open(call, model, request) as exchange:
+            await exchange.accepted()
+            return await _write_stream(call, exchange, shape(exchange))
+
+    @contextlib.contextmanager
+    def _open(self, call: Call, model: Model, request: Generate) -> Iterator[Exchange]:
+        """The tenant is set here and nowhere else, so no dialect can leave it out."""
+        tenant = call.tenant
+        if tenant.min_priority is not None and request.priority < tenant.min_priority:
+            if request.priority:
+                raise RequestError(
+                    f"This key's `priority` must be at least {tenant.min_priority}.", "priority"
+                )
+            request = replace(request, priority=tenant.min_priority)
+        request = replace(request, scope=Scope(tenant.name, request.scope.salt), trace=call.trace)
+        call.facts |= {"model": model.names[0], "id": request.request_id}
+        with self._exchanges.open(model, tenant, request) as exchange:
+            try:
+                yield exchange
+            finally:
+                for name in ("prompt_tokens", "cached_tokens", "completion_tokens"):
+                    call.facts[name] = getattr(exchange, name)
+
+
+async def write_whole(call: Call, body: Json) -> web.StreamResponse:
+    response = json_response(body)
+    with contextlib.suppress(ConnectionError):
+        await response.prepare(call.http)
+        await _finish(call.http, response)
+    return response
+
+
+async def _write_stream(call: Call, exchange: Exchange, reply: Reply) -> web.StreamResponse:
+    response = web.StreamResponse(headers=_STREAM_HEADERS)
+    with contextlib.suppress(ConnectionError):
+        await response.prepare(call.http)
+        try:
+            if opening := reply.start():
+                await response.write(opening)
+            while deltas := await exchange.read():
+                if data := b"".join(map(reply.events, deltas)):
+                    await response.write(data)
+            last = reply.end()
+        except RequestError as error:
+            call.facts["stream_status"] = error.status
+            last = reply.failure(error)
+        await _finish(call.http, response, last)
+    return response
+
+
+async def _finish(http: web.Request, response: web.StreamResponse, data: bytes = b"") -> None:
+    """Returns once the system has every byte, so that a drain which waits for this loses none."""
+    if http.transport:
+        http.transport.set_write_buffer_limits(0)
+    await response.write_eof(data)
