@@ -3,10 +3,11 @@
 import functools
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer
 
+from greenroom.spec.checkpoint import Checkpoint
 from greenroom.spec.errors import SetupError
 from greenroom.spec.gguf_vocabulary import read_gguf_tokenizer
 from greenroom.spec.text_files import read_json_object, read_text
@@ -23,6 +24,11 @@ def _byte_level_alphabet() -> dict[str, int]:
 
 
 _BYTE_OF_CHARACTER = _byte_level_alphabet()
+
+
+class FrameEntry(NamedTuple):
+    token_id: int | None  # None stands for the next text
+    token_type: int
 
 
 class Vocabulary:
@@ -45,6 +51,29 @@ class Vocabulary:
     def eos_token_id(self) -> int | None:
         token_id: int | None = self._tokenizer.token_to_id(self.named_tokens.get("eos_token", ""))
         return token_id
+
+    def eos_ids(self, checkpoint: Checkpoint) -> set[int]:
+        """Every token with which the model ends an answer."""
+        candidates = (*checkpoint.eos_token_ids, self.eos_token_id)
+        return {token for token in candidates if token is not None and token < checkpoint.config.vocab_size}
+
+    def to_json(self) -> str:
+        """The tokenizer, as a tokenizer.json holds it."""
+        return str(self._tokenizer.to_str())
+
+    def spellings(self, token_ids: list[int]) -> list[str]:
+        """The tokens as the vocabulary lists them."""
+        return [self._tokenizer.id_to_token(token_id) or "" for token_id in token_ids]
+
+    def frame(self, num_texts: int, add_special_tokens: bool) -> list[FrameEntry]:
+        """How one text, or a pair, is laid out among special tokens."""
+        sample = self._tokenizer.encode(*["a"] * num_texts, add_special_tokens=add_special_tokens)
+        frame, seen = [], set()
+        for token_id, text, token_type in zip(sample.ids, sample.sequence_ids, sample.type_ids, strict=True):
+            if text is None or text not in seen:
+                frame.append(FrameEntry(token_id if text is None else None, token_type))
+                seen.add(text)
+        return frame
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # The batch call is the one that releases the GIL.

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import secrets
+import time
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -29,7 +30,9 @@ from greenroom.transport.messages import (
     ModelStatus,
     Outputs,
     Submit,
+    TextOptions,
 )
+from greenroom.transport.tracing import record_span
 
 log = logging.getLogger(__name__)
 
@@ -84,13 +87,16 @@ class TokenizerActor(Actor):
 
     def _prepare(self, request: Generate, max_model_len: int) -> Prepared:
         """A job, so that a long prompt holds up no stream."""
+        began = time.monotonic()
         try:
-            return Prepared(request, self._encoder.encode(request, max_model_len))
+            prompts = self._encoder.encode(request, max_model_len)
         except RequestError as error:
             return Prepared(request, Failed(request.request_id, error.status, error.message, error.param))
         except Exception:
             log.exception("Could not encode request %s", request.request_id)
             return Prepared(request, Failed(request.request_id, 500, "The prompt could not be encoded."))
+        record_span("tokenizer.encode", request.trace, began, tokens=sum(len(p.token_ids) for p in prompts))
+        return Prepared(request, prompts)
 
     def _submit(self, request: Generate, prompts: list[Encoded] | Failed) -> None:
         request_id, eos_ids = request.request_id, self._encoder.eos_token_ids
@@ -98,11 +104,10 @@ class TokenizerActor(Actor):
             del self._requests[request_id]
             self.send(self._gateway, prompts)
             return
-        wants_ids = request.text.return_token_ids
-        described = [
-            EncodedPrompt(len(p.token_ids), p.token_ids if wants_ids else None, p.text) for p in prompts
-        ]
+        described = [self._describe(prompt, request.text) for prompt in prompts]
         self.send(self._gateway, Accepted(request_id, described))
+        if request.n == 0:
+            del self._requests[request_id]
         for index, (prompt, choice) in enumerate(itertools.product(prompts, range(request.n))):
             id = next(self._sequence_ids)
             self._requests[request_id].add(id)
@@ -110,8 +115,22 @@ class TokenizerActor(Actor):
             sampling = replace(prompt.sampling, choice=choice)
             self.send(
                 self._router,
-                Submit(id, prompt.token_ids, sampling, prompt.max_tokens, request.priority, request.scope),
+                Submit(
+                    id,
+                    prompt.token_ids,
+                    sampling,
+                    prompt.max_tokens,
+                    request.priority,
+                    request.scope,
+                    second_segment=prompt.second_segment,
+                    trace=request.trace,
+                ),
             )
+
+    def _describe(self, prompt: Encoded, asked: TextOptions) -> EncodedPrompt:
+        ids = prompt.token_ids
+        spellings = self._vocabulary.spellings(ids) if asked.return_token_strs else None
+        return EncodedPrompt(len(ids), ids if asked.return_token_ids else None, prompt.text, spellings)
 
     def _decode(self, message: Outputs) -> None:
         deltas = []

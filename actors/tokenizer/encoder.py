@@ -5,14 +5,17 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from greenroom.actors.tokenizer.encoder_inputs import encoder_input
+from greenroom.actors.tokenizer.errors import too_long
 from greenroom.actors.tokenizer.template import ChatTemplate
 from greenroom.spec.checkpoint import Checkpoint
 from greenroom.spec.errors import RequestError
 from greenroom.spec.sampling import SamplingParams
 from greenroom.spec.vocabulary import Vocabulary
-from greenroom.transport.messages import ChatPrompt, Generate, Prompt, TextPrompt, TokenPrompt
+from greenroom.transport.messages import ChatPrompt, Generate, PairPrompt, Prompt, TextPrompt, TokenPrompt
 
 MAX_PROMPT_SCORES = 2**22  # over all of a request's answers, since the gateway holds them together
+MAX_COUNTED_CHARACTERS = 2**21  # of a text that is only encoded, unless the context has room for more
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,7 @@ class Encoded:
     sampling: SamplingParams
     max_tokens: int
     opens_text: bool  # the answer is a text of its own, and does not continue the prompt's
+    second_segment: int | None = None
 
 
 class Encoder:
@@ -30,10 +34,14 @@ class Encoder:
         self._vocab_size = checkpoint.config.vocab_size
         source = chat_template or vocabulary.chat_template
         self._template = ChatTemplate(source, vocabulary.named_tokens) if source else None
-        candidates = (*checkpoint.eos_token_ids, vocabulary.eos_token_id)
-        self.eos_token_ids = {token for token in candidates if token is not None and token < self._vocab_size}
+        self._generates = checkpoint.task == "generate"
+        self.eos_token_ids = vocabulary.eos_ids(checkpoint)
 
     def encode(self, request: Generate, max_model_len: int) -> list[Encoded]:
+        if request.n == 0:
+            return [self._encode_only(prompt, request, max_model_len) for prompt in request.prompts]
+        if not self._generates:
+            return [self._encode_input(prompt, request, max_model_len) for prompt in request.prompts]
         sampling = request.sampling
         self._check_ids([token for token, _ in sampling.logit_bias], "logit_bias")
         self._check_ids(list(sampling.stop_token_ids), "stop_token_ids")
@@ -55,19 +63,40 @@ class Encoder:
                 raise RequestError(message, "prompt_logprobs")
         return prompts
 
+    def _encode_only(self, prompt: Prompt, request: Generate, limit: int) -> Encoded:
+        field = _field(prompt)
+        if isinstance(prompt, TokenPrompt):
+            token_ids = prompt.token_ids
+            self._check_ids(token_ids, field)
+        else:
+            text = self._text(prompt)
+            most = max(MAX_COUNTED_CHARACTERS, limit * self._vocabulary.longest_token)
+            if len(text) > most:
+                raise RequestError(f"`{field}` has {len(text)} characters; the most is {most}.", field)
+            token_ids = self._vocabulary.encode(text, request.text.add_special_tokens)
+        echo = self._vocabulary.decode(token_ids) if request.text.echo else None
+        return Encoded(token_ids, echo, request.sampling, 0, False)
+
+    def _encode_input(self, prompt: Prompt, request: Generate, limit: int) -> Encoded:
+        if isinstance(prompt, ChatPrompt):
+            raise RequestError("This model is an encoder, and takes no `messages`.", "messages")
+        token_ids, second_segment = encoder_input(self._vocabulary, prompt, request.text, limit)
+        self._check_ids(token_ids, "prompt")
+        return Encoded(token_ids, None, request.sampling, 0, False, second_segment)
+
     def _encode_prompt(
         self, prompt: Prompt, request: Generate, sampling: SamplingParams, limit: int
     ) -> Encoded:
-        field = "messages" if isinstance(prompt, ChatPrompt) else "prompt"
+        field = _field(prompt)
         keep = _tokens_to_keep(request, limit)
         if isinstance(prompt, TokenPrompt):
             text, token_ids = None, prompt.token_ids
         else:
-            text = prompt.text if isinstance(prompt, TextPrompt) else self._render(prompt)
+            text = self._text(prompt)
             # Requests are encoded in turn, so no time goes to text that cannot fit.
             most_characters = limit * self._vocabulary.longest_token
             if keep is None and len(text) > most_characters:
-                raise _too_long(limit, f"`{field}` has {len(text)} characters", field)
+                raise too_long(limit, f"`{field}` has {len(text)} characters", field)
             token_ids = self._vocabulary.encode(text[-2 * most_characters :], request.text.add_special_tokens)
         if keep is not None and len(token_ids) > keep:
             text, token_ids = None, token_ids[-keep:]
@@ -80,7 +109,11 @@ class Encoder:
         opens_text = isinstance(prompt, ChatPrompt) and not prompt.continue_final_message
         return Encoded(token_ids, text if request.text.echo else None, sampling, max_tokens, opens_text)
 
-    def _render(self, prompt: ChatPrompt) -> str:
+    def _text(self, prompt: TextPrompt | PairPrompt | ChatPrompt) -> str:
+        if isinstance(prompt, TextPrompt):
+            return prompt.text
+        if isinstance(prompt, PairPrompt):
+            raise RequestError("Only an encoder model takes a pair of texts as `prompt`.", "prompt")
         if self._template is None:
             raise RequestError(
                 "This model has no chat template for `messages`. "
@@ -97,6 +130,10 @@ class Encoder:
             )
 
 
+def _field(prompt: Prompt) -> str:
+    return "messages" if isinstance(prompt, ChatPrompt) else "prompt"
+
+
 def _tokens_to_keep(request: Generate, limit: int) -> int | None:
     """-1 asks for as many as leave room for the answer."""
     if request.text.truncate_prompt_tokens != -1:
@@ -108,17 +145,12 @@ def _tokens_to_keep(request: Generate, limit: int) -> int | None:
 def _max_tokens(request: Generate, prompt_tokens: int, limit: int, field: str) -> int:
     room, least = limit - prompt_tokens, request.sampling.min_tokens
     if room < (0 if request.max_tokens == 0 else 1):
-        raise _too_long(limit, f"`{field}` has {prompt_tokens} tokens", field)
+        raise too_long(limit, f"`{field}` has {prompt_tokens} tokens", field)
     for name, asked in (("max_tokens", request.max_tokens or 0), ("min_tokens", least)):
         if asked > room:
-            raise _too_long(
+            raise too_long(
                 limit, f"`{field}` has {prompt_tokens} tokens and `{name}` asks for {asked} more", name
             )
     if request.max_tokens is not None:
         return request.max_tokens
     return max(least, min(room, request.default_max_tokens or room))
-
-
-def _too_long(limit: int, problem: str, field: str) -> RequestError:
-    # Clients recognise this error by its opening words.
-    return RequestError(f"This model's maximum context length is {limit} tokens, but {problem}.", field)

@@ -117,6 +117,7 @@ class TextStream:
             logprobs,
             prompt_logprobs,
             output.admitted,
+            vector=output.vector,
         )
 
     def _score_prompt(self, scores: list[TokenScores]) -> list[ScoredToken]:
