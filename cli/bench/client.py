@@ -3,6 +3,7 @@
 import asyncio
 import json
 import time
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -73,17 +74,23 @@ class _Usage(msgspec.Struct):
     prompt_tokens_details: _PromptDetails | None = None
 
 
-class _Chunk(msgspec.Struct):
+class Chunk(msgspec.Struct):
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
     error: Any = None
 
+    def has_output(self) -> bool:
+        return any(choice.has_output() for choice in self.choices or ())
 
-class _ReplyError(Exception):
+    def ends(self) -> bool:
+        return any(choice.finish_reason for choice in self.choices or ())
+
+
+class ReplyError(Exception):
     pass
 
 
-_FAILURES = (_ReplyError, aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, ValueError)
+FAILURES = (ReplyError, aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError, ValueError)
 
 
 def _message(body: bytes) -> str:
@@ -97,15 +104,15 @@ def _message(body: bytes) -> str:
 def _cause(error: Exception, timeout: float) -> str:
     if isinstance(error, TimeoutError):
         return f"No complete reply within {timeout:g} s"
-    return str(error) if isinstance(error, _ReplyError) else f"{type(error).__name__}: {error}"
+    return str(error) if isinstance(error, ReplyError) else f"{type(error).__name__}: {error}"
 
 
 async def _check_status(response: aiohttp.ClientResponse) -> None:
     if response.status != 200:
-        raise _ReplyError(f"HTTP {response.status}: {_message(await response.read())}")
+        raise ReplyError(f"HTTP {response.status}: {_message(await response.read())}")
 
 
-def _session(headers: dict[str, str], timeout: float) -> aiohttp.ClientSession:
+def open_session(headers: dict[str, str], timeout: float | None) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),  # the default of 100 would cap the load unseen
         headers={"Content-Type": "application/json"} | headers,
@@ -115,23 +122,31 @@ def _session(headers: dict[str, str], timeout: float) -> aiohttp.ClientSession:
 
 
 async def first_model(base_url: str, headers: dict[str, str], timeout: float) -> str:
+    """The first that can generate. A server that does not say is taken to list only such models."""
     url = f"{base_url}/models"
     try:
-        async with _session(headers, timeout) as session, session.get(url, allow_redirects=False) as response:
+        async with (
+            open_session(headers, timeout) as session,
+            session.get(url, allow_redirects=False) as response,
+        ):
             await _check_status(response)
-            return str(json.loads(await response.read())["data"][0]["id"])
-    except (*_FAILURES, LookupError, TypeError) as error:
+            cards = json.loads(await response.read())["data"]
+            for card in cards:
+                if card.get("task", "generate") == "generate":
+                    return str(card["id"])
+            raise ReplyError("It has none that generates text.")
+    except (*FAILURES, LookupError, TypeError, AttributeError) as error:
         raise SetupError(
             f"Could not read a list of models at {url}. {_cause(error, timeout)}",
             "Check the URL, any --api-key, and that the server is up. If it lists no models, give --model.",
         ) from None
 
 
-async def _read_stream(response: aiohttp.ClientResponse, outcome: Outcome, origin: float) -> None:
+async def read_chunks(response: aiohttp.ClientResponse) -> AsyncIterator[Chunk]:
+    """Raises for a refusal, for an error in the stream, and for a stream that is cut short."""
     await _check_status(response)
-    finished = False
+    began = finished = False
     async for line in response.content:
-        now = time.perf_counter() - origin
         name, _, data = line.partition(b":")
         if name != b"data" or not (data := data.strip()):
             continue
@@ -139,24 +154,28 @@ async def _read_stream(response: aiohttp.ClientResponse, outcome: Outcome, origi
             finished = True
             continue  # reading to the end lets the connection be used again
         try:
-            chunk = msgspec.json.decode(data.decode(errors="replace"), type=_Chunk)
+            chunk = msgspec.json.decode(data.decode(errors="replace"), type=Chunk)
         except msgspec.DecodeError as error:
-            raise _ReplyError(f"The stream held an event that is not a completion: {error}") from None
+            raise ReplyError(f"The stream held an event that is not a completion: {error}") from None
         if chunk.error:
-            raise _ReplyError(f"Error in the stream: {_message(data)}")
-        choices = chunk.choices or []
-        ends = any(choice.finish_reason for choice in choices)
+            raise ReplyError(f"Error in the stream: {_message(data)}")
+        finished |= chunk.ends()
+        began = began or chunk.has_output() or chunk.ends()
+        yield chunk
+    if not began:
+        raise ReplyError(f"The reply ({response.content_type}) held no streamed completion")
+    if not finished:
+        raise ReplyError("The stream ended before its completion did")
+
+
+async def _read_stream(response: aiohttp.ClientResponse, outcome: Outcome, origin: float) -> None:
+    async for chunk in read_chunks(response):
         # An answer of special tokens alone shows no text, so its end is its first sign.
-        if any(choice.has_output() for choice in choices) or (ends and not outcome.arrivals):
-            outcome.arrivals.append(now)
-        finished |= ends
+        if chunk.has_output() or (chunk.ends() and not outcome.arrivals):
+            outcome.arrivals.append(time.perf_counter() - origin)
         if usage := chunk.usage:
             outcome.prompt_tokens, outcome.completion_tokens = usage.prompt_tokens, usage.completion_tokens
             outcome.cached_tokens = (usage.prompt_tokens_details or _PromptDetails()).cached_tokens
-    if not outcome.arrivals:
-        raise _ReplyError(f"The reply ({response.content_type}) held no streamed completion")
-    if not finished:
-        raise _ReplyError("The stream ended before its completion did")
 
 
 async def send_all(target: Target, requests: list[Request], concurrency: int | None) -> list[Outcome]:
@@ -170,7 +189,7 @@ async def send_all(target: Target, requests: list[Request], concurrency: int | N
         try:
             async with session.post(url, data=body, allow_redirects=False) as response:
                 await _read_stream(response, outcome, origin)
-        except _FAILURES as error:
+        except FAILURES as error:
             outcome.error = _cause(error, target.timeout)
         outcome.ended = time.perf_counter() - origin
         slots.release()
@@ -179,7 +198,7 @@ async def send_all(target: Target, requests: list[Request], concurrency: int | N
 
     tasks = []
     with tqdm(total=len(requests), unit="request", leave=False, disable=None) as progress:
-        async with _session(target.headers, target.timeout) as session, asyncio.TaskGroup() as group:
+        async with open_session(target.headers, target.timeout) as session, asyncio.TaskGroup() as group:
             for request in requests:
                 await slots.acquire()
                 if concurrency is None:

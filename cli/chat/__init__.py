@@ -1,0 +1,1 @@
+"""`greenroom chat`, a terminal client."""
