@@ -1,1 +1,1 @@
-"""."""
+"""Anthropic's Messages API. docs/anthropic.md says what it takes."""

@@ -1,0 +1,187 @@
+"""From deltas to a Response object and its events. Each block is one output item."""
+
+import itertools
+import secrets
+import time
+from collections.abc import Callable
+from typing import Any
+
+from greenroom.gateway.blocks import Block, BlockReply, Events
+from greenroom.gateway.errors import Json, renamed
+from greenroom.gateway.exchange import Exchange
+from greenroom.gateway.responses.requests import ResponseBody
+from greenroom.gateway.responses.tools import Toolbox, custom_input
+from greenroom.gateway.responses.translate import FIELD_NAMES
+from greenroom.spec.errors import RequestError
+from greenroom.transport.messages import Delta, ScoredToken
+
+
+def _new_id(prefix: str) -> str:
+    return f"{prefix}_{secrets.token_hex(16)}"
+
+
+def _scored(token: ScoredToken) -> Json:
+    text = token.piece.decode(errors="replace")
+    return {"token": text, "logprob": token.logprob, "bytes": list(token.piece)}
+
+
+def _settings(body: ResponseBody, tools: Toolbox, exchange: Exchange) -> Json:
+    """What a response repeats of its request."""
+    sampling = exchange.request.sampling
+    compared = body.prompt_cache_options.comparison_response_id
+    return {
+        "model": body.model or exchange.model.names[0],
+        "instructions": body.instructions,
+        "previous_response_id": body.previous_response_id,
+        "store": body.store,
+        "background": False,
+        "truncation": "disabled",
+        "max_output_tokens": body.max_output_tokens,
+        "temperature": sampling.temperature,
+        "top_p": sampling.top_p,
+        "top_logprobs": body.top_logprobs,
+        "tools": tools.offered,
+        "tool_choice": body.tool_choice,
+        "parallel_tool_calls": body.parallel_tool_calls,
+        "text": {"format": body.text.format or {"type": "text"}, "verbosity": body.text.verbosity},
+        "reasoning": {"effort": body.reasoning.effort, "summary": None},
+        "metadata": body.metadata,
+        "prompt_cache_diagnostics": {"type": "unavailable"} if compared else None,
+    }
+
+
+class ResponseReply(BlockReply):
+    def __init__(
+        self, body: ResponseBody, tools: Toolbox, keep: Callable[[Json], None], exchange: Exchange
+    ) -> None:
+        """`keep` gets the finished response before the client does, which may name it at once."""
+        super().__init__(exchange)
+        self._tools = tools
+        self._keep = keep
+        self._sequence_numbers = itertools.count()
+        self._untold_scores: list[ScoredToken] = []  # of tokens whose text has not come yet
+        self._items: list[Json] = []
+        self._response: Json = {
+            "id": exchange.request.request_id,
+            "object": "response",
+            "created_at": int(time.time()),
+            "completed_at": None,
+            "status": "in_progress",
+            "error": None,
+            "incomplete_details": None,
+            "output": self._items,
+            "usage": None,
+        } | _settings(body, tools, exchange)
+
+    def _answer(self) -> Json:
+        return self._response
+
+    def _event(self, kind: str, **fields: Any) -> Json:
+        return {"type": f"response.{kind}", "sequence_number": next(self._sequence_numbers), **fields}
+
+    def _item_event(self, kind: str, block: Block, **fields: Any) -> Json:
+        if block.kind != "call":
+            fields["content_index"] = 0
+        return self._event(kind, item_id=self._items[-1]["id"], output_index=block.index, **fields)
+
+    def _advance(self, delta: Delta) -> Events:
+        self._untold_scores += (delta.logprobs or [])[delta.reasoning_tokens :]
+        yield from super()._advance(delta)
+        if self._block and self._block.kind == "call":
+            self._untold_scores.clear()  # a call has no place for them
+
+    def _on_start(self) -> Events:
+        yield self._event("created", response=self._response)
+        yield self._event("in_progress", response=self._response)
+
+    def _on_open(self, block: Block) -> Events:
+        item: Json = self._new_item(block) | {"status": "in_progress"}
+        self._items.append(item)
+        yield self._event("output_item.added", output_index=block.index, item=item)
+        if block.kind != "call":
+            part: Json = {"type": "reasoning_text", "text": ""}
+            if block.kind == "text":
+                part = {"type": "output_text", "text": "", "annotations": [], "logprobs": []}
+            item["content"].append(part)
+            yield self._item_event("content_part.added", block, part=part)
+
+    def _new_item(self, block: Block) -> Json:
+        if block.kind == "text":
+            return {"type": "message", "id": _new_id("msg"), "role": "assistant", "content": []}
+        if block.kind == "reasoning":
+            return {"type": "reasoning", "id": _new_id("rs"), "summary": [], "content": []}
+        tool = self._tools.origin(block.name)
+        call = {"call_id": _new_id("call"), "name": tool.name}
+        if tool.namespace:
+            call["namespace"] = tool.namespace
+        if tool.type == "custom":
+            return {"type": "custom_tool_call", "id": _new_id("ctc"), **call, "input": ""}
+        return {"type": "function_call", "id": _new_id("fc"), **call, "arguments": ""}
+
+    def _on_piece(self, block: Block, piece: str) -> Events:
+        item = self._items[-1]
+        match item["type"]:
+            case "message":
+                scores = [
+                    _scored(token) | {"top_logprobs": list(map(_scored, token.alternatives))}
+                    for token in self._untold_scores
+                ]
+                self._untold_scores.clear()
+                item["content"][0]["logprobs"] += scores
+                yield self._item_event("output_text.delta", block, delta=piece, logprobs=scores)
+            case "reasoning":
+                yield self._item_event("reasoning_text.delta", block, delta=piece)
+            case "function_call":
+                yield self._item_event("function_call_arguments.delta", block, delta=piece)
+
+    def _on_close(self, block: Block) -> Events:
+        item, text = self._items[-1], block.text
+        match item["type"]:
+            case "message":
+                if self._untold_scores and self._last and self._last.finish_reason:
+                    yield from self._on_piece(block, "")  # of last tokens that have no text
+                scores = item["content"][0]["logprobs"]
+                yield self._item_event("output_text.done", block, text=text, logprobs=scores)
+            case "reasoning":
+                yield self._item_event("reasoning_text.done", block, text=text)
+            case "function_call":
+                item["arguments"] = text
+                yield self._item_event(
+                    "function_call_arguments.done", block, name=item["name"], arguments=text
+                )
+            case "custom_tool_call":  # its input is known only once its arguments are whole
+                item["input"] = custom_input(text)
+                yield self._item_event("custom_tool_call_input.delta", block, delta=item["input"])
+                yield self._item_event("custom_tool_call_input.done", block, input=item["input"])
+        for part in item.get("content", ()):
+            part["text"] = text
+            yield self._item_event("content_part.done", block, part=part)
+        item["status"] = "incomplete" if block.cut_off else "completed"
+        yield self._event("output_item.done", output_index=block.index, item=item)
+
+    def _on_end(self) -> Events:
+        if self._last and self._last.finish_reason == "length":
+            self._response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+        else:
+            self._response |= {"status": "completed", "completed_at": int(time.time())}
+        self._response["usage"] = self._usage()
+        self._keep(self._response)
+        yield self._event(self._response["status"], response=self._response)
+
+    def _on_failure(self, error: RequestError) -> Events:
+        yield from self._close(cut_off=True)
+        error = renamed(error, FIELD_NAMES)
+        code = "invalid_prompt" if error.status < 500 else "server_error"
+        problem = {"code": code, "message": error.message, "param": error.param}
+        self._response |= {"status": "failed", "error": problem, "usage": self._usage()}
+        yield self._event("failed", response=self._response)
+
+    def _usage(self) -> Json:
+        exchange = self._exchange
+        return {
+            "input_tokens": exchange.prompt_tokens,
+            "input_tokens_details": {"cached_tokens": exchange.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": exchange.completion_tokens,
+            "output_tokens_details": {"reasoning_tokens": exchange.reasoning_tokens},
+            "total_tokens": exchange.prompt_tokens + exchange.completion_tokens,
+        }

@@ -1,0 +1,144 @@
+"""From a Responses request to a chat."""
+
+from collections.abc import Iterable
+from itertools import groupby
+
+from msgspec.structs import replace
+
+from greenroom.gateway.errors import Json
+from greenroom.gateway.openai.chat_prompt import text_of
+from greenroom.gateway.openai.requests import (
+    MAX_MESSAGES,
+    CalledFunction,
+    ChatBody,
+    ChatMessage,
+    JsonSchema,
+    ResponseFormat,
+    ToolCall,
+)
+from greenroom.gateway.responses.requests import (
+    LOGPROBS,
+    CallItem,
+    Content,
+    CustomCall,
+    FunctionCall,
+    FunctionOutput,
+    InputItem,
+    MessageItem,
+    ReasoningItem,
+    ResponseBody,
+    SharedWithChat,
+    TextFormat,
+    read_object,
+)
+from greenroom.gateway.responses.tools import Toolbox, custom_arguments, flat_name
+from greenroom.spec.errors import RequestError
+
+FIELD_NAMES = {"messages": "input", "max_tokens": "max_output_tokens", "response_format": "text.format"}
+
+
+def chat_body(body: ResponseBody, conversation: list[ChatMessage], tools: Toolbox) -> ChatBody:
+    if not conversation:
+        raise RequestError("`input` is empty.", "input")
+    if len(conversation) > MAX_MESSAGES:
+        raise RequestError(f"`input` makes a conversation of more than {MAX_MESSAGES} messages.", "input")
+    if body.prompt_cache_options.prewarm:
+        raise RequestError("`prompt_cache_options.prewarm` is not supported.", "prompt_cache_options")
+    if body.reasoning.context == "current_turn":
+        conversation = _without_earlier_reasoning(conversation)
+    chat = ChatBody(
+        **{name: getattr(body, name) for name in SharedWithChat.__struct_fields__},
+        messages=_with_instructions(body.instructions, conversation),
+        max_tokens=body.max_output_tokens,
+        tools=tools.functions,
+        tool_choice=tools.choice(body.tool_choice),
+        response_format=_response_format(body.text.format) if body.text.format else None,
+        reasoning_effort=body.reasoning.effort,
+        logprobs=LOGPROBS in body.include or body.top_logprobs > 0,
+    )
+    if body.text.verbosity:
+        chat.chat_template_kwargs = {"verbosity": body.text.verbosity} | body.chat_template_kwargs
+    return chat
+
+
+def chat_messages(given: str | list[Json]) -> list[ChatMessage]:
+    """Of a request's input, or of a response's output."""
+    if isinstance(given, str):
+        return [ChatMessage(role="user", content=given)]
+    items: list[InputItem] = [
+        read_object(raw | {"type": raw.get("type") or "message"}, InputItem, f"input[{index}]")
+        for index, raw in enumerate(given)
+    ]
+    messages = []
+    for by_model, run in groupby(items, _is_by_model):
+        if by_model:
+            messages.append(_assistant_message(run))
+        else:
+            messages += map(_client_message, run)
+    return messages
+
+
+def _is_by_model(item: InputItem) -> bool:
+    if isinstance(item, MessageItem):
+        return item.role == "assistant"
+    return isinstance(item, ReasoningItem | CallItem)
+
+
+def _text(content: Content) -> str:
+    return content if isinstance(content, str) else "\n".join(part.text for part in content)
+
+
+def _client_message(item: InputItem) -> ChatMessage:
+    if isinstance(item, MessageItem):
+        return ChatMessage(role=item.role, content=_text(item.content))
+    assert isinstance(item, FunctionOutput)
+    name = flat_name(item.namespace, item.name) if item.name else None
+    return ChatMessage(role="tool", content=_text(item.output), tool_call_id=item.call_id, name=name)
+
+
+def _assistant_message(items: Iterable[InputItem]) -> ChatMessage:
+    """Templates take a turn's reasoning, text and calls as one message."""
+    reasoning: list[str] = []
+    texts, calls = [], []
+    for item in items:
+        match item:
+            case ReasoningItem():
+                reasoning += (part.text for part in item.content or item.summary)
+            case MessageItem():
+                texts.append(_text(item.content))
+            case FunctionCall():
+                calls.append(_call(item, item.arguments))
+            case CustomCall():
+                calls.append(_call(item, custom_arguments(item.input)))
+    return ChatMessage(
+        role="assistant", content="\n".join(texts), reasoning="\n".join(reasoning) or None, tool_calls=calls
+    )
+
+
+def _call(item: CallItem, arguments: str | Json) -> ToolCall:
+    function = CalledFunction(name=flat_name(item.namespace, item.name), arguments=arguments)
+    return ToolCall(id=item.call_id, function=function)
+
+
+def _with_instructions(instructions: str | None, conversation: list[ChatMessage]) -> list[ChatMessage]:
+    """Many templates read only one system message, so those at the start are joined."""
+    texts, start = [instructions] if instructions else [], 0
+    while start < len(conversation) and conversation[start].role in ("system", "developer"):
+        texts.append(text_of(conversation[start]))
+        start += 1
+    system = [ChatMessage(role="system", content="\n\n".join(texts))] if texts else []
+    return system + conversation[start:]
+
+
+def _without_earlier_reasoning(conversation: list[ChatMessage]) -> list[ChatMessage]:
+    turn = max((index for index, message in enumerate(conversation) if message.role == "user"), default=0)
+    return [replace(message, reasoning=None) for message in conversation[:turn]] + conversation[turn:]
+
+
+def _response_format(form: TextFormat) -> ResponseFormat:
+    if (form.type == "json_schema") != (form.schema is not None):
+        raise RequestError(
+            "`text.format` has a `schema` if, and only if, it is a json_schema.", "text.format"
+        )
+    schema = None if form.schema is None else JsonSchema(schema=form.schema)
+    return ResponseFormat(type=form.type, json_schema=schema)
