@@ -25,6 +25,7 @@ from greenroom.transport.tracing import start_tracing
 
 log = logging.getLogger("greenroom.host")
 _PR_SET_PDEATHSIG = 1
+_STACK_BYTES = 8 << 20  # systems differ, and compiling a grammar needs this much
 
 
 def die_with_parent(lifeline: socket.socket) -> None:
@@ -53,6 +54,7 @@ async def run_host(folder: Path, name: str, incarnation: int, listener: socket.s
 
 def main(folder: str, name: str, incarnation: str, lifeline_fd: str, listener_fd: str | None = None) -> None:
     lifeline = socket.socket(fileno=int(lifeline_fd))
+    threading.stack_size(_STACK_BYTES)
     die_with_parent(lifeline)
     gc.set_threshold(20_000)  # a step makes many small objects and no cycles
     listener = socket.socket(fileno=int(listener_fd)) if listener_fd else None

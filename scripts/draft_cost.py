@@ -5,12 +5,12 @@
 """
 
 import json
-import math
 import secrets
-import statistics
 import sys
 import time
 import urllib.request
+
+from ratios import describe
 
 # Streams, pairs and tokens a stream. Many short pairs cancel the machine's drift best.
 LOADS = ((1, 120, 16), (16, 30, 20))
@@ -32,10 +32,8 @@ def main(speculating: str, plain: str) -> None:
             body = {"prompt": "Once", "n": streams, "max_tokens": tokens, "seed": secrets.randbits(32)}
             body |= {"ignore_eos": True, "repetition_penalty": 2}
             times = {url: seconds(url, body) for url in (speculating, plain)[:: 1 if pair % 2 else -1]}
-            ratios.append(math.log(times[plain] / times[speculating]))
-        mean, margin = statistics.mean(ratios), 2 * statistics.stdev(ratios) / math.sqrt(pairs)
-        low, middle, high = (math.exp(mean + offset) for offset in (-margin, 0, margin))
-        print(f"{streams} streams: {middle:.3f} of plain speed (95%: {low:.3f} to {high:.3f}, {pairs} pairs)")
+            ratios.append(times[plain] / times[speculating])
+        print(f"{streams} streams: {describe(ratios, 'plain speed')}")
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from functools import partial
 import numpy as np
 import psutil
 
-from greenroom.cli.flags import add_model_arguments, worker_options
+from greenroom.cli.flags import add_loading_arguments, add_model_argument, worker_options
 from greenroom.cli.hub import find_checkpoint
 from greenroom.kernels.backend import SequenceState
 from greenroom.kernels.cpu.memory import reserve
@@ -38,7 +38,8 @@ def seconds(work: Callable[[], object]) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    add_model_arguments(parser)
+    add_model_argument(parser)
+    add_loading_arguments(parser)
     arguments = parser.parse_args()
     checkpoint, options, batch = find_checkpoint(arguments.model), worker_options(arguments), BatchOptions()
     runner, cache = start_runner(checkpoint, options, batch)

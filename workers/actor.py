@@ -5,7 +5,16 @@ from functools import partial
 
 from greenroom.spec.options import Deployment
 from greenroom.transport.actor import Actor, PeerUp, Runtime
-from greenroom.transport.messages import CacheInfo, Step, WorkerReady
+from greenroom.transport.messages import (
+    CacheInfo,
+    CompileGrammar,
+    ForgetGrammar,
+    GrammarCompiled,
+    Step,
+    WorkerReady,
+)
+from greenroom.workers.grammar import Grammar, GrammarError
+from greenroom.workers.grammar_compiler import GrammarCompiler
 from greenroom.workers.runner import Runner
 from greenroom.workers.startup import start_runner
 
@@ -16,28 +25,54 @@ class Loaded:
     cache: CacheInfo
 
 
+@dataclass(frozen=True)
+class Compiled:
+    number: int
+    grammar: Grammar
+
+
 class Worker(Actor):
     def __init__(self, runtime: Runtime, deployment: Deployment) -> None:
         super().__init__(runtime)
         self._scheduler = deployment.topology.peer(runtime.name, "scheduler")
         model = deployment.model_of(runtime.name)
         self._load = partial(start_runner, model.checkpoint, model.worker, model.batch)
+        self._compiler = GrammarCompiler(model.checkpoint)
+        self._speculates = model.speculative != "off"
         self._model: Loaded | None = None
 
     async def start(self) -> None:
         self.run_job(lambda: Loaded(*self._load()))
 
     def handle(self, message: object) -> None:
+        if isinstance(message, Loaded):
+            self._model = message
+            message.runner.reports_forced_tokens = self._speculates
+            self.ready()
+        elif self._model:  # which it is by the time that any peer knows of this actor
+            self._serve(self._model, message)
+
+    def _serve(self, model: Loaded, message: object) -> None:
         match message:
             case Step():
-                assert self._model is not None
-                self.run_job(partial(self._model.runner.run, message), reply_to=self._scheduler)
-            case Loaded():
-                self._model = message
-                self.ready()
+                self.run_job(partial(model.runner.run, message), reply_to=self._scheduler)
+            case CompileGrammar():
+                self.runtime.run_side_job(partial(self._compile, message))
+            case Compiled(number, grammar):
+                model.runner.grammars[number] = grammar
+                self.send(self._scheduler, GrammarCompiled(number, None))
+            case GrammarCompiled():
+                self.send(self._scheduler, message)
+            case ForgetGrammar(number):
+                del model.runner.grammars[number]
             case PeerUp(self._scheduler):
-                assert self._model is not None
-                self.send(self._scheduler, WorkerReady(self._model.cache))
+                self.send(self._scheduler, WorkerReady(model.cache))
+
+    def _compile(self, request: CompileGrammar) -> Compiled | GrammarCompiled:
+        try:
+            return Compiled(request.number, self._compiler.compile(request.source))
+        except GrammarError as error:
+            return GrammarCompiled(request.number, str(error))
 
     def progress(self) -> int | None:
         return self._model.runner.backend.progress() if self._model else None

@@ -1,7 +1,9 @@
 """The scheduler as an actor: it keeps the worker busy, asks the drafter, and reports to the router."""
 
 from dataclasses import dataclass
+from functools import partial
 
+from greenroom.actors.scheduler.grammars import Grammars
 from greenroom.actors.scheduler.scheduler import Scheduler
 from greenroom.actors.scheduler.speculation import Speculation
 from greenroom.spec.options import Deployment
@@ -11,6 +13,7 @@ from greenroom.transport.messages import (
     CacheInfo,
     ControlSequence,
     Drafts,
+    GrammarCompiled,
     Output,
     Outputs,
     StepResult,
@@ -36,14 +39,14 @@ class SchedulerActor(Actor):
         topology, model = deployment.topology, deployment.model_of(runtime.name)
         self._router = topology.peer(runtime.name, "router")
         self._worker = topology.peer(runtime.name, "worker")
-        self._speculates = model.speculative != "off"
-        drafters = topology.peers(runtime.name, "drafter") if self._speculates else []
+        drafters = [] if model.speculative == "off" else topology.peers(runtime.name, "drafter")
         self._drafter = next(iter(drafters), None)
         # On this host the drafter answers in this very turn of the mailbox, and needs no deadline.
         self._drafter_is_remote = self._drafter not in topology.actors_on(topology.actors[runtime.name].host)
         self._options = model.batch
         self._cache: CacheInfo | None = None
         self._scheduler: Scheduler | None = None
+        self._grammars = Grammars(partial(self.send, self._worker))
         self._speculation = Speculation()
         self._unreported: list[Output] = []
         self._waking = False
@@ -80,7 +83,10 @@ class SchedulerActor(Actor):
             case DraftDeadline(self._speculation.round) if self._awaiting_drafts:
                 self._step(scheduler)
             case Submit():
-                scheduler.submit(message)
+                self._grammars.submit(message, scheduler)
+                self._wake()
+            case GrammarCompiled():
+                self._unreported += self._grammars.settle(message, scheduler)
                 self._wake()
             case ControlSequence():
                 scheduler.control(message.sequence_id, message.action)

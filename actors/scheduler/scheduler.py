@@ -41,7 +41,7 @@ class Scheduler:
         self._block_size = cache.block_size
         self._model_key = cache.model_key
         self._sequences: dict[int, Sequence] = {}
-        # Both in order. A sequence that is in neither is held back for a slow client.
+        # Both in order. A sequence that is in neither is held back, for a slow client or for its grammar.
         self._running: list[Sequence] = []
         self._waiting: list[Sequence] = []
         self._free_slots = list(range(min(options.max_num_seqs, options.max_num_batched_tokens)))
@@ -66,7 +66,7 @@ class Scheduler:
         )
         return [] if prompts or (self._waiting and self._free_slots) else self._running
 
-    def submit(self, new: Submit) -> None:
+    def submit(self, new: Submit, grammar: int | None = None, held: bool = False) -> None:
         length = len(new.token_ids)
         sequence = self._sequences[new.sequence_id] = Sequence(
             id=new.sequence_id,
@@ -78,20 +78,23 @@ class Scheduler:
             scope=new.scope,
             scope_key=scope_key(self._model_key, new.scope.tenant, new.scope.salt),
             arrived_at=time.monotonic(),
+            grammar=grammar,
+            trace=new.trace,
             num_to_score=0 if new.sampling.prompt_logprobs is None else length - 1,
         )
-        insort(self._waiting, sequence, key=_by_order)
+        if not held:
+            insort(self._waiting, sequence, key=_by_order)
 
     def control(self, sequence_id: int, action: Action) -> None:
         if self.busy:  # a step pins its blocks until it is acknowledged
             self._deferred.append((sequence_id, action))
         elif sequence := self._sequences.get(sequence_id):
-            if action != "resume":
+            if action == "abort":
+                self._end(sequence)
+            elif action == "hold":
                 self._withdraw(sequence)
             elif sequence.slot is None and sequence not in self._waiting:
                 insort(self._waiting, sequence, key=_by_order)
-            if action == "abort":
-                del self._sequences[sequence_id]
 
     def abort_all(self) -> None:
         for sequence_id in list(self._sequences):
@@ -129,7 +132,10 @@ class Scheduler:
             if sequence in streams:
                 if not self._grow(sequence):
                     break
-                if drafts and (draft := drafts.get(sequence.id)):
+                draft = drafts.get(sequence.id) if drafts else None
+                if sequence.forced and (draft or [])[: len(sequence.forced)] != sequence.forced:
+                    draft = sequence.forced
+                if draft:
                     guesses = self._attach_draft(sequence, draft[: min(spare_tokens, spare_rows)], step)
                     spare_tokens -= guesses
                     spare_rows -= guesses
@@ -157,9 +163,15 @@ class Scheduler:
         row = 0
         for sequence, rows in self._in_flight:
             sequence.num_computed = sequence.num_scheduled
-            if rows:
+            assert sequence.slot is not None
+            if sequence.slot in result.errors:
+                index = len(sequence.tokens) - sequence.prompt_length
+                outputs.append(Output(sequence.id, index, [], error=result.errors[sequence.slot]))
+                self._end(sequence)
+            elif rows:
+                sequence.forced = result.forced.get(sequence.slot)
                 outputs.append(self._take_rows(sequence, result, row, rows))
-                row += rows
+            row += rows
         self._in_flight = []
         self._tally["steps"] += 1
         self._tally["model_s"] += result.model_s
@@ -195,8 +207,9 @@ class Scheduler:
         self._skip_to(sequence, len(hits) * self._block_size)
         if sequence.queued_s is None:
             sequence.queued_s = time.monotonic() - sequence.arrived_at
+        tokens = list(sequence.tokens)
         step.admissions.append(
-            Admission(sequence.slot, list(sequence.tokens), sequence.prompt_length, sequence.sampling)
+            Admission(sequence.slot, tokens, sequence.prompt_length, sequence.sampling, sequence.grammar)
         )
         return True
 
@@ -279,6 +292,7 @@ class Scheduler:
 
         admitted = None
         if index == 0:
+            sequence.first_output_at = time.monotonic()
             admitted = Admitted(sequence.num_cached, sequence.queued_s or 0.0)
             self._tally["prefix_queries"] += sequence.prompt_length
             self._tally["prefix_hits"] += sequence.num_cached
@@ -296,8 +310,7 @@ class Scheduler:
         elif index + len(new) >= sequence.max_tokens:
             finish = "length"
         if finish:
-            self._withdraw(sequence)
-            del self._sequences[sequence.id]
+            self._end(sequence)
         return Output(sequence.id, index, new, finish, scores, prompt_scores, admitted)
 
     def _take_verified(self, sequence: Sequence, draft: list[int], sampled: list[int]) -> list[int]:
@@ -317,6 +330,12 @@ class Scheduler:
         self._withdraw(sequence)
         insort(self._waiting, sequence, key=_by_order)
         self._tally["preemptions"] += 1
+
+    def _end(self, sequence: Sequence) -> None:
+        self._withdraw(sequence)
+        del self._sequences[sequence.id]
+        if sequence.trace:
+            sequence.record_spans()
 
     def _withdraw(self, sequence: Sequence) -> None:
         if sequence.slot is not None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from greenroom.kv.keys import BlockKey, block_key
 from greenroom.spec.sampling import SamplingParams
 from greenroom.transport.messages import Scope
+from greenroom.transport.tracing import record_span
 
 
 @dataclass(slots=True, eq=False)
@@ -24,6 +25,8 @@ class Sequence:
     scope: Scope
     scope_key: BlockKey
     arrived_at: float
+    grammar: int | None = None  # its number
+    trace: str = ""
 
     slot: int | None = None  # while running
     blocks: list[int] = field(default_factory=list)
@@ -32,11 +35,13 @@ class Sequence:
     num_computed: int = 0
     num_published: int = 0  # blocks
     draft: list[int] | None = None  # being verified by the step in flight
+    forced: list[int] | None = None  # the next tokens, where its grammar leaves no choice
 
     num_to_score: int = 0  # prompt positions whose log-probability is still owed
     furthest: int = 0  # the most ever scheduled, so that finding its own blocks again is no hit
     num_cached: int = 0
     queued_s: float | None = None
+    first_output_at: float | None = None
     _keys: list[BlockKey] = field(default_factory=list)
 
     @property
@@ -56,3 +61,14 @@ class Sequence:
                 block_key(keys[-1] if keys else self.scope_key, self.tokens[start : start + block_size])
             )
         return keys[first:end]
+
+    def record_spans(self) -> None:
+        """Of the stages that it reached. Call this as it ends."""
+        admitted_at = None if self.queued_s is None else self.arrived_at + self.queued_s
+        record_span("scheduler.queue", self.trace, self.arrived_at, admitted_at)
+        if admitted_at is not None:
+            sizes = {"tokens": self.prompt_length, "cached_tokens": self.num_cached}
+            record_span("engine.prefill", self.trace, admitted_at, self.first_output_at, **sizes)
+        if self.first_output_at is not None:
+            generated = len(self.tokens) - self.prompt_length
+            record_span("engine.decode", self.trace, self.first_output_at, tokens=generated)

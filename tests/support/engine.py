@@ -9,6 +9,7 @@ from greenroom.cli.hub import find_checkpoint
 from greenroom.kernels.backend import SequenceState
 from greenroom.spec.options import BatchOptions, WorkerOptions
 from greenroom.spec.sampling import SamplingParams
+from greenroom.workers.grammar_compiler import GrammarCompiler
 from greenroom.workers.startup import start_runner
 
 
@@ -16,7 +17,9 @@ class Engine:
     def __init__(self, path, batch=None, backend_object=None, **options):
         self.batch = batch or BatchOptions()
         worker = WorkerOptions(**{"kv_cache_bytes": 64 << 20, "threads": 2} | options)
-        self.runner, self.cache = start_runner(find_checkpoint(str(path)), worker, self.batch, backend_object)
+        checkpoint = find_checkpoint(str(path))
+        self.runner, self.cache = start_runner(checkpoint, worker, self.batch, backend_object)
+        self.compiler = GrammarCompiler(checkpoint)
         self.scheduler = Scheduler(self.batch, self.cache)
 
     def logits(self, tokens, chunk=100):
@@ -32,6 +35,12 @@ class Engine:
             rows.append(self.runner.executor.logits(count).copy())
         return np.concatenate(rows)
 
+    def submit(self, submit):
+        number = None if submit.grammar is None else hash(submit.grammar)
+        if number is not None and number not in self.runner.grammars:
+            self.runner.grammars[number] = self.compiler.compile(submit.grammar)
+        self.scheduler.submit(submit, number)
+
     def step(self, drafts=None):
         step = self.scheduler.schedule(drafts)
         return step and self.scheduler.confirm(self.runner.run(step))
@@ -40,7 +49,7 @@ class Engine:
         """Each sequence's tokens, scores and prompt scores, by id."""
         results = {submit.sequence_id: ([], [], []) for submit in submits}
         for submit in submits:
-            self.scheduler.submit(submit)
+            self.submit(submit)
         while (outputs := self.step({id: guess(id, len(own[0])) for id, own in results.items()})) is not None:
             for output in outputs:
                 new = (output.token_ids, output.scores, output.prompt_scores)
