@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import msgspec
 
 from greenroom.spec.errors import SetupError
-from greenroom.spec.toml_files import check_keys, check_version, convert_table, named_tables, read_toml
+from greenroom.spec.toml_files import check_version, convert_table, named_tables, read_toml
 
 KEY_FILE_VERSION = 1
 _DIGEST_PREFIX = "sha256:"
@@ -55,13 +55,23 @@ def load_key_file(path: Path) -> dict[bytes, Tenant]:
         raise SetupError(f"In the key file {path}: {error}") from None
 
 
+def _check_names(table: dict[str, Any], known: tuple[str, ...], where: str) -> None:
+    """An unknown name is not shown, since it may be a key on the wrong side of the equals sign."""
+    if table.keys() - known:
+        raise SetupError(
+            f"{where} may hold only {', '.join(known)}.",
+            'Check the spelling. Each tenant is a [tenants.NAME] table with keys = ["..."].',
+        )
+
+
 def _parse(raw: dict[str, Any]) -> dict[bytes, Tenant]:
-    check_keys(raw, ("version", "tenants"), "the top level")
+    _check_names(raw, ("version", "tenants"), "the top level")
     check_version(raw, KEY_FILE_VERSION)
     tables = named_tables(raw, "tenants")
     tenants: dict[bytes, Tenant] = {}
     for name, given in tables.items():
-        table = convert_table(given, _TenantTable, where := f"[tenants.{name}]")
+        _check_names(given, _TenantTable.__struct_fields__, where := f"[tenants.{name}]")
+        table = convert_table(given, _TenantTable, where)
         tenant = Tenant(name, table.share or (0.5 if len(tables) > 1 else 1.0), table.min_priority)
         for key in [table.keys] if isinstance(table.keys, str) else table.keys:
             if (owner := tenants.setdefault(declared_digest(key, where), tenant)) is not tenant:

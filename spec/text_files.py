@@ -15,7 +15,9 @@ def read_text(path: Path) -> str:
         utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         text = data.decode("utf-16" if utf16 else "utf-8-sig")
     except OSError as error:
-        raise SetupError(f"Cannot read {path}: {error.strerror}.") from None
+        raise SetupError(
+            f"Cannot read {path}: {error.strerror}.", "Check its name and permissions."
+        ) from None
     except UnicodeDecodeError as error:
         raise SetupError(f"{path} is not UTF-8 text (byte {error.start}).", "Save it as UTF-8.") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -66,6 +66,8 @@ class SamplingBody(Body, kw_only=True):
     idle: ClassVar = {
         "modalities": (["text"],),
         "suffix": ("",),
+        "tools": ([],),
+        "tool_choice": ("none", "auto"),
         "use_beam_search": (False,),
         "length_penalty": (1,),
         "spaces_between_special_tokens": (True,),

@@ -19,6 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the SDK's view o
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
 GOOD = {TEXT: {"prompt": "the work"}, CHAT: {"messages": [{"role": "user", "content": "the work"}]}}
 DEEP = json.loads("[" * 100 + "]" * 100)
+TOOL = {"type": "function", "function": {"name": "f"}}
 
 # In each, the first field is the one at fault.
 BAD_ANYWHERE = [
@@ -62,10 +63,21 @@ BAD_ANYWHERE = [
     {"stream": "yes"},
     {"stream_options": {"include_usage": "yes"}},
     {"temprature": 1},
-    {"tools": [{"type": "function", "function": {"name": "f"}}]},
+    {"stream_options": {"include_usgae": True}},
     {"tool_choice": "required"},
-    {"response_format": {"type": "json_object"}},
-    {"structured_outputs": {"regex": "a"}},
+    {"guided_json": {"type": "object"}},
+    {"functions": [{"name": "f"}]},
+    {"length_penalty": 2},
+    {"response_format": {"type": "json_schema"}},
+    {"response_format": {"type": "structural_tag"}},
+    {"response_format": {"type": "json_schema", "json_schema": {"schema": {"items": DEEP}}}},
+    {"structured_outputs": {"regex": "("}},
+    {"structured_outputs": {"regex": "a", "choice": ["a"]}},
+    {"structured_outputs": {"regex": "a" * (2**20 + 1)}},
+    {"structured_outputs": {"regex": "a", "whitespace_pattern": " "}},
+    {"structured_outputs": {"json": "{"}},
+    {"structured_outputs": {"json": json.dumps({"items": DEEP})}},
+    {"structured_outputs": {"regex": "a"}, "response_format": {"type": "json_object"}},
 ]
 BAD_PROMPTS = [None, "", [], [[]], 5, [1.5], [-1], [VOCAB_SIZE], [2**70], [5, "x"], ["x", ""], ["x"] * 1025]
 BAD_PROMPTS += [[5] * 4096, "世" * 2000, "x" * 1_000_000]
@@ -80,7 +92,15 @@ BAD_MESSAGES = [
     [{"role": "user", "content": 5}],
     [{"role": "user", "content": "世" * 2000}],
     [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}],
+    [{"role": "user", "content": "Hi", "images": ["x"]}],
+    [{"role": "assistant", "function_call": {"name": "f"}}],
     [{"role": "assistant", "tool_calls": [{"function": DEEP}]}],
+    [
+        {
+            "role": "assistant",
+            "tool_calls": [{"function": {"name": "f", "arguments": json.dumps({"a": DEEP})}}],
+        }
+    ],
 ]
 BAD = [(path, fields) for path in GOOD for fields in BAD_ANYWHERE]
 BAD += [(TEXT, {"prompt": prompt}) for prompt in BAD_PROMPTS]
@@ -90,6 +110,13 @@ BAD += [
     (TEXT, {"suffix": "x"}),
     (TEXT, {"prompt_logprobs": 20, "n": 128, "prompt": [[5] * 250] * 8}),
     (TEXT, {"logit_bias": dict.fromkeys(range(400), 1), "prompt": ["x"] * 1000}),
+    (TEXT, {"tools": [TOOL]}),
+    (CHAT, {"tools": [TOOL, TOOL]}),
+    (CHAT, {"tools": [{"function": {"name": "two words"}}]}),
+    (CHAT, {"tools": [{"function": {"name": "f\n"}}]}),
+    (CHAT, {"tools": [{"type": "custom", "custom": {"name": "f"}}]}),
+    (CHAT, {"tool_choice": {"type": "function", "function": {"name": "g"}}, "tools": [TOOL]}),
+    (CHAT, {"chat_template_kwargs": {"tools": []}}),
     (CHAT, {"top_logprobs": 2}),
     (CHAT, {"top_logprobs": 21, "logprobs": True}),
     (CHAT, {"continue_final_message": True, "add_generation_prompt": True}),

@@ -112,3 +112,39 @@ def test_a_mistake_in_a_topology(tiny, tmp_path, old, new, expected):
     path = tmp_path / "mine.toml"
     path.write_text(SHIPPED["default"].read_text().replace(old, new))
     assert expected in refusal(tiny, "--topology", path)
+
+
+@pytest.mark.parametrize(
+    ("table", "flags", "expected"),
+    [
+        ("quantisation = 'q8_0'", (), "Did you mean 'quantization'?"),
+        ("quantization = 'q7'", (), "`quantization`: invalid choice: 'q7'"),
+        ("max_model_len = -5", (), "`max_model_len`: '-5' is not a whole number"),
+        ("enable_prefix_caching = 'no'", (), "must be true or false"),
+        ("threads = [1]", (), "must be a string or a number"),
+        ("[models.b]", (), "`path` must name the model"),
+        ("[models.b]\npath = 'x'\nserved_model_name = 'a'", (), "both named 'a'"),
+        ("", ("--threads", 1), "--threads describes MODEL, and none is given"),
+    ],
+)
+def test_a_mistake_in_a_models_table(tiny, tmp_path, table, flags, expected):
+    (path := tmp_path / "mine.toml").write_text(f"[models.a]\npath = '{tiny}'\n{table}")
+    assert expected in refusal(None, "--topology", path, *flags)
+
+
+def test_no_model():
+    assert "No MODEL is given" in refusal(None)
+
+
+@pytest.mark.parametrize(
+    ("flags", "env", "expected"),
+    [
+        ((), {"VLLM_API_KEY": ""}, "a key that is empty"),
+        (("--api-key", "k", "--admin-key", "k"), {}, "also an API key"),
+        (("--api-key-file", "/no/such/keys.toml"), {}, "keys.toml"),
+        (("--allowed-origins", "localhost:3000"), {}, "not an origin"),
+        (("--otlp-traces-endpoint", "grpc://localhost:4317"), {}, "gRPC is not supported"),
+    ],
+)
+def test_a_mistake_in_the_gateways_flags(tiny, flags, env, expected):
+    assert expected in refusal(tiny, *flags, env=env)

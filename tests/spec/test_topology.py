@@ -89,3 +89,24 @@ def test_the_manual_has_a_valid_example_and_the_real_defaults(tmp_path):
     assert example.actors[example.peer("scheduler", "worker")].host == "engine"
     for key in Supervision.__struct_fields__:
         assert f"| `{key}` | {getattr(Supervision(), key):g} |" in MANUAL
+
+
+def test_engines_that_share_a_host_restart_together(tmp_path):
+    hosts = {"tokenizer": "a", "router": "a", "scheduler": "b", "worker": "c"}
+    actors = [
+        f'm_{kind} = {{ kind = "{kind}", host = "{host}", model = "m" }}' for kind, host in hosts.items()
+    ]
+    text = TEXT.replace(
+        "[supervision]", "\n".join([*actors, "[hosts.c]", "[models.m]", "[models.n]", "[supervision]"])
+    )
+    topology = load(tmp_path, text).placing("m", True).placing("n", False)
+    groups = {host: "".join(sorted(topology.restart_group(host))) for host in topology.hosts}
+    assert groups == {"a": "a", "b": "bc", "c": "bc", "n.engine": "n.engine"}
+    assert (topology.peer("m_router", "worker"), topology.peers("n.router", "drafter")) == ("m_worker", [])
+    for old, new, expected in [
+        (actors[3], "", "0 actors of kind 'worker' for the model 'm'"),
+        ('"c", model = "m"', '"c", model = "mm"', "Did you mean 'm'?"),
+        ('gateway = { host = "a"', 'gateway = { host = "a", model = "m"', "serves every model"),
+    ]:
+        with pytest.raises(SetupError, match=re.escape(expected)):
+            load(tmp_path, text.replace(old, new))

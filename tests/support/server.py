@@ -40,7 +40,7 @@ class Server:
         flags = [str(flag) for flag in flags]
         named = "--served-model-name" in flags
         self.model = flags[flags.index("--served-model-name") + 1] if named else str(model)
-        self._arguments = ["serve", str(model), "--port", "0", *flags]
+        self._arguments = ["serve", *([str(model)] if model else []), "--port", "0", *flags]
         self._env = env or {}
         self._wait = wait
 
@@ -93,10 +93,11 @@ class Server:
 
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0, timeout=PATIENCE_S)
 
-    def open(self, path, body=None):
+    def open(self, path, body=None, headers=None):
         """The response, of any status, still unread. A body makes it a POST; bytes go as they are."""
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
-        request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"})
+        headers = {"Content-Type": "application/json"} | (headers or {})
+        request = urllib.request.Request(self.url + path, data, headers)
         try:
             return _HTTP.open(request, timeout=PATIENCE_S)
         except urllib.error.HTTPError as error:
