@@ -13,9 +13,15 @@ ACTOR_CLASSES = {
     "drafter": "greenroom.actors.drafter.actor:DrafterActor",
     "worker": "greenroom.workers.actor:Worker",
 }
+# These take the place of their kinds where the model is an encoder.
+ENCODER_CLASSES = {
+    "scheduler": "greenroom.actors.scheduler.encoder_actor:EncoderSchedulerActor",
+    "worker": "greenroom.workers.encoder_actor:EncoderWorker",
+}
 
 
 def create_actor(runtime: Runtime, deployment: Deployment) -> Actor:
     kind = deployment.topology.actors[runtime.name].kind
-    actor: Actor = resolve_name(ACTOR_CLASSES[kind])(runtime, deployment)
+    encodes = kind in ENCODER_CLASSES and deployment.model_of(runtime.name).checkpoint.task != "generate"
+    actor: Actor = resolve_name((ENCODER_CLASSES if encodes else ACTOR_CLASSES)[kind])(runtime, deployment)
     return actor

@@ -37,11 +37,11 @@ def run(arguments: argparse.Namespace) -> None:
     from greenroom.workers.scoring import Scorer, score_chunk
 
     text, context = read_text(arguments.text).removesuffix("\n"), arguments.context
-    checkpoint = find_checkpoint(arguments.model, arguments.revision)
+    checkpoint = _language_model(arguments.model, arguments.revision)
     chunks = _chunks(checkpoint, text, context)[: arguments.chunks]
     base = None
     if arguments.against:
-        other = find_checkpoint(arguments.against)
+        other = _language_model(arguments.against)
         same_size = other.config.vocab_size == checkpoint.config.vocab_size
         if not same_size or _chunks(other, text, context)[: arguments.chunks] != chunks:
             raise SetupError(
@@ -59,6 +59,16 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.json:
         settings = {name: value for name, value in vars(arguments).items() if name != "json"}
         write_json(arguments.json, {"settings": settings, **result})
+
+
+def _language_model(model: str, revision: str | None = None) -> Checkpoint:
+    checkpoint = find_checkpoint(model, revision)
+    if checkpoint.task != "generate":
+        raise SetupError(
+            f"{model} is an encoder: it predicts no next token, so it has no perplexity.",
+            "Name a model that generates text.",
+        )
+    return checkpoint
 
 
 def _chunks(checkpoint: Checkpoint, text: str, context: int) -> list[list[int]]:

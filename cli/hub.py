@@ -8,9 +8,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from greenroom.spec.checkpoint import Checkpoint, read_checkpoint, read_model_config
+from greenroom.spec.encoder_config import encoder_file_names, read_encoder_config
 from greenroom.spec.errors import SetupError
 from greenroom.spec.gguf_checkpoint import read_gguf_checkpoint
 from greenroom.spec.gguf_header import part_names
+from greenroom.spec.model_config import ENCODER_FAMILIES
 from greenroom.spec.safetensors_index import INDEX_FILE, weight_file_names
 
 log = logging.getLogger(__name__)
@@ -78,7 +80,13 @@ def _cached(model: str, revision: str | None) -> Path | None:
         return None
     folder = Path(config).parent
     needed = ["tokenizer.json", "tokenizer_config.json", *weight_file_names(folder)]
-    return folder if all((folder / name).exists() for name in needed) else None
+    if not all((folder / name).exists() for name in needed):
+        return None
+    # Another library may have fetched the weights alone, and without these the pooling would be a guess.
+    # The cache also remembers the files that a repository lacks.
+    described = encoder_file_names(folder) if read_model_config(folder).family in ENCODER_FAMILIES else []
+    known = all(try_to_load_from_cache(model, name, revision=revision) is not None for name in described)
+    return folder if known else None
 
 
 def _download(model: str, revision: str | None) -> Path:
@@ -86,10 +94,28 @@ def _download(model: str, revision: str | None) -> Path:
 
     log.info("Downloading %s", model)
     folder = Path(hf_hub_download(model, "config.json", revision=revision)).parent
-    read_model_config(folder)  # an unsupported model is refused before its weights are fetched
+    config = read_model_config(folder)  # an unsupported model is refused before its weights are fetched
     snapshot_download(model, revision=revision, allow_patterns=_SMALL_FILES)
+    if config.family in ENCODER_FAMILIES:
+        _download_encoder_files(model, revision, folder)
+        read_encoder_config(folder, config)
     snapshot_download(model, revision=revision, allow_patterns=weight_file_names(folder))
     return folder
+
+
+def _download_encoder_files(model: str, revision: str | None, folder: Path) -> None:
+    from huggingface_hub import snapshot_download
+
+    asked: list[str] = []
+    while (names := encoder_file_names(folder)) != asked:
+        snapshot_download(model, revision=revision, allow_patterns=names)
+        asked = names
+    # The client's own note of a missing file, which it writes only if asked for that file by name,
+    # and then not behind every mirror.
+    for name in (name for name in asked if not (folder / name).exists()):
+        note = folder.parents[1] / ".no_exist" / folder.name / name
+        note.parent.mkdir(parents=True, exist_ok=True)
+        note.touch()
 
 
 @contextlib.contextmanager

@@ -20,13 +20,13 @@ Forward = Callable[[Ops], Tensor]
 
 @dataclass(frozen=True)
 class Capacity:
-    """The most that a step may hold, and the cache that it may use."""
+    """The most that a step may hold, and the cache that it may use. An encoder has none."""
 
     max_rows: int
     max_output_rows: int
-    num_blocks: int
-    block_size: int
-    kv_dtype: str
+    num_blocks: int = 0
+    block_size: int = 0
+    kv_dtype: str = "float32"
 
 
 @dataclass(slots=True)
@@ -36,11 +36,15 @@ class SequenceState:
     sampler: Any  # from Backend.sampler
     # int32, a row for each of the next span's last positions: bit t is set if a grammar allows token t.
     masks: Array | None = None
+    second_segment: int | None = None  # as in a WholeSequence
 
 
 # (sequence, start, count, outputs): compute `count` positions from `start`, and give the token that
 # follows each of the last `outputs`. Inside the prompt that is the prompt's own token.
 Span = tuple[SequenceState, int, int, int]
+
+# An encoder's input: tokens, and where the second text begins if they are a pair.
+WholeSequence = tuple[list[int], int | None]
 
 
 class Executor(Protocol):
@@ -48,6 +52,9 @@ class Executor(Protocol):
 
     def run(self, spans: list[Span]) -> tuple[list[int], dict[int, TokenScores]]:
         """One token for each output row, and scores for the rows whose samplers ask for them."""
+
+    def encode(self, sequences: list[WholeSequence]) -> Array:
+        """An encoder's step. One row for each sequence, valid until the next step."""
 
     def logits(self, rows: int) -> Array:
         """The first output rows of the latest step, valid until the next one."""

@@ -7,13 +7,15 @@ vectors are the back end's own objects, which a model only passes on.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from greenroom.kernels.weights import Array
+from greenroom.spec.encoder_config import Pooling
 
 Tensor = Any
 Matrix = Any  # a linear map, with its bias if it has one
 Vector = Any
+Activation = Literal["gelu", "tanh"]
 
 
 @dataclass(frozen=True)
@@ -43,11 +45,17 @@ class Ops(Protocol):
     def rms_norm(self, x: Tensor, weight: Vector, epsilon: float) -> Tensor:
         """weight * x / sqrt(mean(x²) + epsilon). A weight narrower than x norms each head by itself."""
 
+    def layer_norm(self, x: Tensor, weight: Vector, bias: Vector, epsilon: float) -> Tensor:
+        """weight * (x - mean(x)) / sqrt(variance(x) + epsilon) + bias."""
+
     def linear(self, x: Tensor, matrix: Matrix, scale: float = 1.0, add_to: Tensor | None = None) -> Tensor:
         """add_to + scale * matrix(x)."""
 
     def linears(self, x: Tensor, matrices: Sequence[Matrix]) -> list[Tensor]:
         """matrix(x) for each matrix."""
+
+    def activated(self, x: Tensor, matrix: Matrix, activation: Activation) -> Tensor:
+        """activation(matrix(x))."""
 
     def swiglu(self, x: Tensor, gate: Matrix, up: Matrix) -> Tensor:
         """silu(gate(x)) * up(x)."""
@@ -72,3 +80,17 @@ class Ops(Protocol):
 
     def output_rows(self, x: Tensor) -> Tensor:
         """The rows that need logits."""
+
+    # The rest are for encoders, whose steps hold whole sequences.
+
+    def embed_places(self, x: Tensor, positions: Matrix, first_position: int, segments: Matrix) -> Tensor:
+        """x + segments[1 in a pair's second text, else 0] + positions[first_position + position].
+
+        A table of one segment serves both texts.
+        """
+
+    def bidirectional_attention(self, q: Tensor, k: Tensor, v: Tensor, heads: int, scale: float) -> Tensor:
+        """Each row attends to every row of its own sequence. Nothing is cached."""
+
+    def pool(self, x: Tensor, pooling: Pooling) -> Tensor:
+        """One row for each sequence."""

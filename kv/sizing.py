@@ -35,6 +35,17 @@ def working_bytes(config: ModelConfig, batch: BatchOptions) -> int:
     )
 
 
+def check_encoder_memory(config: ModelConfig, max_rows: int, weight_bytes: int, free: int) -> None:
+    """An encoder has no cache and no logits."""
+    working = 4 * max_rows * (8 * config.hidden_size + 3 * config.intermediate_size) + _PROCESS_BYTES
+    if weight_bytes + working > free:
+        raise SetupError(
+            f"Too little memory: {format_size(free)} is free, but the weights need "
+            f"{format_size(weight_bytes)} and a step {format_size(working)}.",
+            "Free some, use --quantization or a smaller model, or lower --max-num-batched-tokens.",
+        )
+
+
 def plan_cache(
     config: ModelConfig,
     options: WorkerOptions,

@@ -5,8 +5,9 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from greenroom.spec.encoder_config import EncoderConfig, read_encoder_config
 from greenroom.spec.errors import SetupError
-from greenroom.spec.model_config import ModelConfig, parse_model_config
+from greenroom.spec.model_config import ENCODER_FAMILIES, ModelConfig, parse_model_config
 from greenroom.spec.quantization import Quantization, parse_quantization
 from greenroom.spec.safetensors_index import TensorInfo, index_safetensors
 from greenroom.spec.text_files import read_json_object
@@ -34,6 +35,7 @@ class Checkpoint(msgspec.Struct, frozen=True):
     format: str = "safetensors"  # which reader of tensors it needs
     quantization: Quantization | None = None  # of the format "quantized"
     task: Task = "generate"
+    encoder: EncoderConfig | None = None  # with the other tasks
 
 
 def read_model_config(folder: Path) -> ModelConfig:
@@ -41,12 +43,21 @@ def read_model_config(folder: Path) -> ModelConfig:
     if not path.exists():
         raise SetupError(f"{folder} has no config.json.", "Name a folder that holds a Hugging Face model.")
     raw = read_json_object(path)
-    parse_quantization(raw, str(path))  # refuses what cannot run, before any weights are fetched
+    # This refuses what cannot run, before any weights are fetched.
+    if parse_quantization(raw, str(path)) and raw.get("model_type") in ENCODER_FAMILIES:
+        raise SetupError(
+            f"{path} describes an encoder that is stored quantised, which is not supported.",
+            "Use its original weights, with --quantization if you like.",
+        )
     return parse_model_config(raw, str(path))
 
 
 def read_checkpoint(folder: Path) -> Checkpoint:
     config = read_model_config(folder)
+    if config.family in ENCODER_FAMILIES:
+        encoder = read_encoder_config(folder, config)
+        task: Task = "score" if encoder.scores else "embed"
+        return Checkpoint(str(folder), config, index_safetensors(folder), task=task, encoder=encoder)
     raw = read_json_object(folder / "config.json")
     generation_path = folder / "generation_config.json"
     generation = read_json_object(generation_path, optional=True)

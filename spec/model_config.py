@@ -87,6 +87,16 @@ def _granite_moe(raw: Json) -> Json:
     return _llama(raw) | experts | {name: raw.get(name, 1.0) for name in scales}
 
 
+def _bert(raw: Json) -> Json:
+    """The rest is in encoder_config.py."""
+    if raw.get("position_embedding_type", "absolute") != "absolute" or raw.get("is_decoder"):
+        raise ValueError("an encoder needs position_embedding_type 'absolute', and is_decoder false")
+    if raw["hidden_size"] % raw["num_attention_heads"]:
+        raise ValueError("num_attention_heads must divide hidden_size")
+    return {}
+
+
+ENCODER_FAMILIES = ("bert", "roberta", "xlm-roberta")
 # What each `model_type` adds to the fields that all share.
 FAMILIES: dict[str, Callable[[Json], Json]] = {
     "llama": _llama,
@@ -94,6 +104,7 @@ FAMILIES: dict[str, Callable[[Json], Json]] = {
     "qwen2": _qwen2,
     "qwen3": _qwen3,
     "granitemoe": _granite_moe,
+    **dict.fromkeys(ENCODER_FAMILIES, _bert),
 }
 FIXED_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 _SHARED_FIELDS = (
@@ -136,8 +147,9 @@ def parse_model_config(raw: Json, source: str) -> ModelConfig:
             f"{source} has the architecture {family!r}, which Greenroom does not support.",
             f"Use a model of one of these types: {', '.join(FAMILIES)}.",
         )
-    if raw.get("hidden_act", "silu") != "silu":
-        raise SetupError(f"{source} uses the activation {raw['hidden_act']!r}; only 'silu' is supported.")
+    usual = "gelu" if family in ENCODER_FAMILIES else "silu"
+    if raw.get("hidden_act", usual) != usual:
+        raise SetupError(f"{source} uses the activation {raw['hidden_act']!r}; only {usual!r} is supported.")
     try:
         fields = {name: raw[name] for name in _SHARED_FIELDS if name in raw}
         fields |= {

@@ -1,1 +1,1 @@
-"""."""
+"""Embeddings and reranking: the routes of encoders."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from greenroom.kernels.backend import BackendUnavailableError, Capacity, Forward, Span
+from greenroom.kernels.backend import BackendUnavailableError, Capacity, Forward, Span, WholeSequence
 from greenroom.kernels.cpu.memory import Arena
 from greenroom.kernels.cpu.recorder import PackedMatrix, Recorder
 from greenroom.kernels.noise import noise_key
@@ -46,6 +46,10 @@ class CpuExecutor:
     def run(self, spans: list[Span]) -> tuple[list[int], dict[int, TokenScores]]:
         tokens, scores = self._recorder.program.run(spans)
         return tokens, {row: TokenScores(*fields) for row, fields in scores.items()}
+
+    def encode(self, sequences: list[WholeSequence]) -> Array:
+        self._recorder.program.encode(sequences)
+        return self.logits(len(sequences))
 
     def logits(self, rows: int) -> Array:
         return self._logits.memory[:rows, : self._logits.width]

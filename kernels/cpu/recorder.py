@@ -11,8 +11,9 @@ import numpy as np
 
 from greenroom.kernels.backend import Capacity
 from greenroom.kernels.cpu.memory import Arena, reserve
-from greenroom.kernels.ops import AttentionLayer, GatedMlp
+from greenroom.kernels.ops import Activation, AttentionLayer, GatedMlp
 from greenroom.kernels.weights import GROUP, Array
+from greenroom.spec.encoder_config import Pooling
 from greenroom.spec.options import FLOAT_BYTES, PAGE_TOKENS
 from greenroom.spec.sizes import round_up
 
@@ -72,6 +73,13 @@ class Recorder:
         self._borrowed.append(weight)
         return Normed(x, self._native.Norm(weight, epsilon))
 
+    def layer_norm(self, x: Value, weight: Array, bias: Array, epsilon: float) -> Symbol:
+        x = self.computed(x)
+        out = self._new(x.width, like=x)
+        self._borrowed += [weight, bias]
+        self.program.layer_norm(x.native, weight, bias, epsilon, out.native)
+        return out
+
     def linear(
         self, x: Value, matrix: PackedMatrix, scale: float = 1.0, add_to: Value | None = None
     ) -> Symbol:
@@ -85,6 +93,15 @@ class Recorder:
         projections = [(matrix, self._new(matrix.outputs, like=x), False) for matrix in matrices]
         self._project(x, projections)
         return [out for _, out, _ in projections]
+
+    def activated(self, x: Value, matrix: PackedMatrix, activation: Activation) -> Symbol:
+        x = self.computed(x)
+        assert matrix.inputs == x.width
+        out = self._new(matrix.outputs, like=x)
+        function = self._native.Activation[activation]
+        projection = self._native.Projection(self._borrow(matrix), out.native, False, function)
+        self.program.linear(x.native, None, [projection], None, 1.0)
+        return out
 
     def swiglu(self, x: Value, gate: PackedMatrix, up: PackedMatrix) -> Symbol:
         assert gate.outputs == up.outputs
@@ -127,6 +144,30 @@ class Recorder:
         x = self.computed(x)
         out = self._allocate(x.width, output_rows_only=True)
         self.program.output_rows(x.native, out.native)
+        return out
+
+    def embed_places(
+        self, x: Value, positions: PackedMatrix, first_position: int, segments: PackedMatrix
+    ) -> Symbol:
+        x = self.computed(x)
+        assert positions.inputs == segments.inputs == x.width and first_position >= 0
+        out = self._new(x.width)
+        self.program.embed_places(
+            x.native, self._borrow(positions), first_position, self._borrow(segments), out.native
+        )
+        return out
+
+    def bidirectional_attention(self, q: Value, k: Value, v: Value, heads: int, scale: float) -> Symbol:
+        q, k, v = self.computed(q), self.computed(k), self.computed(v)
+        assert q.width == k.width == v.width and q.width % (2 * heads) == 0
+        out = self._new(q.width)
+        self.program.bidirectional_attention(q.native, k.native, v.native, heads, scale, out.native)
+        return out
+
+    def pool(self, x: Value, pooling: Pooling) -> Symbol:
+        x = self.computed(x)
+        out = self._allocate(x.width, output_rows_only=True)
+        self.program.pool(x.native, self._native.Pooling[pooling], out.native)
         return out
 
     def computed(self, value: Value) -> Symbol:

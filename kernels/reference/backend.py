@@ -1,11 +1,12 @@
 """The reference back end, which runs the model's Python again for every step."""
 
+from array import array
 from collections.abc import Callable
 
 import numpy as np
 import torch
 
-from greenroom.kernels.backend import Capacity, Forward, Span
+from greenroom.kernels.backend import Capacity, Forward, SequenceState, Span, WholeSequence
 from greenroom.kernels.reference.ops import Linear, ReferenceOps
 from greenroom.kernels.reference.sampler import ReferenceSampler
 from greenroom.kernels.weights import GROUP, Array, Dense, Quantized, Weight
@@ -35,6 +36,15 @@ class ReferenceExecutor:
                     scores[len(tokens)] = score
                 tokens.append(token)
         return tokens, scores
+
+    @torch.inference_mode()
+    def encode(self, sequences: list[WholeSequence]) -> Array:
+        spans = [
+            (SequenceState(array("i", tokens), [], None, second_segment=second), 0, len(tokens), 1)
+            for tokens, second in sequences
+        ]
+        self._logits = self._forward(ReferenceOps(spans, self._capacity, self._caches, self._tick))
+        return self.logits(len(sequences))
 
     def logits(self, rows: int) -> Array:
         return self._logits[:rows].numpy()

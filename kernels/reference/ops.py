@@ -8,8 +8,17 @@ from torch import Tensor
 from torch.nn import functional
 
 from greenroom.kernels.backend import Capacity, Span
-from greenroom.kernels.ops import AttentionLayer, GatedMlp
+from greenroom.kernels.ops import Activation, AttentionLayer, GatedMlp
 from greenroom.kernels.weights import Array
+from greenroom.spec.encoder_config import Pooling
+
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {"gelu": functional.gelu, "tanh": torch.tanh}
+_POOLINGS: dict[Pooling, Callable[[Tensor], Tensor]] = {
+    "first": lambda rows: rows[0],
+    "last": lambda rows: rows[-1],
+    "mean": lambda rows: rows.mean(0),
+    "max": lambda rows: rows.amax(0),
+}
 
 
 class Linear(NamedTuple):
@@ -44,6 +53,9 @@ class ReferenceOps:
         heads = torch.unflatten(x, -1, (x.shape[-1] // len(weight), len(weight)))
         return (heads * (heads.square().mean(-1, keepdim=True) + epsilon).rsqrt() * weight).flatten(-2)
 
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
+        return functional.layer_norm(x, weight.shape, weight, bias, epsilon)
+
     def linear(self, x: Tensor, matrix: Linear, scale: float = 1.0, add_to: Tensor | None = None) -> Tensor:
         self._tick()
         y = functional.linear(x, matrix.weight, matrix.bias) * scale
@@ -51,6 +63,9 @@ class ReferenceOps:
 
     def linears(self, x: Tensor, matrices: Sequence[Linear]) -> list[Tensor]:
         return [self.linear(x, matrix) for matrix in matrices]
+
+    def activated(self, x: Tensor, matrix: Linear, activation: Activation) -> Tensor:
+        return _ACTIVATIONS[activation](self.linear(x, matrix))
 
     def swiglu(self, x: Tensor, gate: Linear, up: Linear) -> Tensor:
         return functional.silu(self.linear(x, gate)) * self.linear(x, up)
@@ -97,6 +112,29 @@ class ReferenceOps:
     def output_rows(self, x: Tensor) -> Tensor:
         chunks = zip(torch.split(x, self._counts), self._spans, strict=True)
         return torch.cat([chunk[count - outputs :] for chunk, (_, _, count, outputs) in chunks])
+
+    def embed_places(self, x: Tensor, positions: Linear, first_position: int, segments: Linear) -> Tensor:
+        places = []
+        for state, _, count, _ in self._spans:
+            segment = torch.zeros(count, dtype=torch.long)
+            if state.second_segment is not None and len(segments.weight) > 1:
+                segment[state.second_segment :] = 1
+            places.append(
+                segments.weight[segment] + positions.weight[first_position : first_position + count]
+            )
+        return x + torch.cat(places)
+
+    def bidirectional_attention(self, q: Tensor, k: Tensor, v: Tensor, heads: int, scale: float) -> Tensor:
+        by_sequence = (torch.split(torch.unflatten(x, -1, (heads, -1)), self._counts) for x in (q, k, v))
+        outputs = []
+        for queries, keys, values in zip(*by_sequence, strict=True):
+            self._tick()
+            weights = (torch.einsum("qhd,khd->hqk", queries, keys) * scale).softmax(-1)
+            outputs.append(torch.einsum("hqk,khd->qhd", weights, values).flatten(1))
+        return torch.cat(outputs)
+
+    def pool(self, x: Tensor, pooling: Pooling) -> Tensor:
+        return torch.stack([_POOLINGS[pooling](rows) for rows in torch.split(x, self._counts)])
 
     def _cache_of(self, layer: AttentionLayer) -> Tensor:
         if layer.index not in self._caches:

@@ -152,6 +152,42 @@ void attention(Sequence& sequence, const std::string& name, KvCache::Type type, 
   }
 }
 
+void encoder(Sequence& sequence) {
+  constexpr int kOddWidth = 72;  // neither it nor a head is a whole number of vectors
+  const Tensor x = random_tensor(kOddWidth, 3), k = random_tensor(kOddWidth),
+               v = random_tensor(kOddWidth);
+  const std::span<const int32_t> tokens = sequence.tokens;
+  const auto run = [&](const std::string& name, auto make, int rows) {
+    const Tensor out = blank(kOddWidth);
+    Program program(sequence.pool, kRows, 2);
+    program.append(make(out));
+    program.encode(
+        {{tokens, {}, 0, kRows - 7, 1, nullptr, {}, 20}, {tokens, {}, 0, 7, 1, nullptr}});
+    report("encoder/" + name, out, rows);
+  };
+  const Matrix positions = random_matrix("float32", kRows, kOddWidth),
+               segments = random_matrix("float32", 2, kOddWidth),
+               square = random_matrix("float32", kOddWidth, kOddWidth);
+  const float *weight = random_floats<float>(kOddWidth, 1),
+              *bias = random_floats<float>(kOddWidth, 1);
+  run("places", [&](Tensor out) { return embed_places_op(x, positions, 2, segments, out); }, kRows);
+  run("norm", [&](Tensor out) { return layer_norm_op(x, weight, bias, 1e-12f, out); }, kRows);
+  run(
+      "attention", [&](Tensor out) { return bidirectional_attention_op(x, k, v, 3, 0.3f, out); },
+      kRows);
+  for (const Activation activation : {Activation::kGelu, Activation::kTanh}) {
+    run(
+        "activation/" + std::to_string(int(activation)),
+        [&](Tensor out) { return linear_op(k, {}, {{square, out, false, activation}}, {}, 1); },
+        kRows);
+  }
+  for (const Pooling pooling : {Pooling::kFirst, Pooling::kLast, Pooling::kMean, Pooling::kMax}) {
+    run(
+        "pool/" + std::to_string(int(pooling)),
+        [&](Tensor out) { return pool_op(x, pooling, out); }, 2);
+  }
+}
+
 void sampling(Sequence& sequence, const std::string& name) {
   std::vector<float> results;
   for (const Sampled& s : sequence.run(nullptr, 0, 100, random_tensor(kVocabulary, 4))) {
@@ -203,4 +239,6 @@ int main(int count, char** arguments) {
   sampler.repetition_penalty = 1.3f;
   sampler.presence_penalty = sampler.frequency_penalty = 0.2f;
   sampling(sequence, "everything");
+
+  encoder(sequence);
 }

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any, Protocol
 
+import numpy as np
+
 from greenroom.kernels.backend import Backend, Packer
 from greenroom.kernels.ops import Matrix, Vector
 from greenroom.kernels.weights import GROUP, Array, Dense, Packed, Weight
@@ -39,14 +41,21 @@ class Weights:
     def vector(self, name: str, size: int) -> Vector:
         return self._backend.vector(self._read(name, (size,)).to_float32())
 
-    def matrix(self, layer: str, outputs: int, inputs: int, *, bias: bool = False) -> Matrix:
+    def constant(self, value: float, size: int) -> Vector:
+        return self._backend.vector(np.full(size, value, np.float32))
+
+    def matrix(
+        self, layer: str, outputs: int, inputs: int, *, bias: bool = False, exact: bool = False
+    ) -> Matrix:
         name = f"{layer}.weight"
         offsets = self._read(f"{layer}.bias", (outputs,)).to_float32() if bias else None
+        if exact:
+            return self.exact_matrix(name, outputs, inputs, offsets)
         return self._place(name, lambda: self._convert(self._read(name, (outputs, inputs))), offsets)
 
-    def exact_matrix(self, name: str, outputs: int, inputs: int) -> Matrix:
+    def exact_matrix(self, name: str, outputs: int, inputs: int, bias: Array | None = None) -> Matrix:
         """A matrix that is never quantised, for small ones that decide much, as a router does."""
-        return self._place(name, lambda: self._read(name, (outputs, inputs)))
+        return self._place(name, lambda: self._read(name, (outputs, inputs)), bias)
 
     def slices(self, name: str, shape: tuple[int, ...], indices: list[Any]) -> list[Matrix]:
         """Matrices that the checkpoint stacks in one tensor."""

@@ -121,6 +121,25 @@ nb::tuple run(Program& program, nb::list from) {
   return nb::make_tuple(tokens, scores);
 }
 
+// Takes the sequences of kernels.backend.Executor.encode.
+void encode(Program& program,
+            const std::vector<std::pair<std::vector<int32_t>, std::optional<int>>>& sequences) {
+  std::vector<Span> spans;
+  for (const auto& [tokens, second_segment] : sequences) {
+    spans.push_back({tokens, {}, 0, int(tokens.size()), 1, nullptr});
+    if (second_segment) spans.back().second_segment = *second_segment;
+  }
+  const nb::gil_scoped_release released;
+  program.encode(std::move(spans));
+}
+
+void record_layer_norm(Program& program, Tensor x, Array weight, Array bias, float epsilon,
+                       Tensor out) {
+  const size_t bytes = x.width * sizeof(float);
+  program.append(
+      layer_norm_op(x, bytes_of<float>(weight, bytes), bytes_of<float>(bias, bytes), epsilon, out));
+}
+
 // A method that records the op which `make` builds from the same arguments.
 template <class... Arguments>
 auto recorder(std::unique_ptr<Op> (*make)(Arguments...)) {
@@ -170,7 +189,18 @@ void bind_program(nb::module_& m) {
         new (self) KvCache{bytes_of<void>(data, 0), type, group, blocks, block_size};
       });
   nb::class_<AttentionShape>(m, "AttentionShape").def(nb::init<int, int, int, int, float>());
-  nb::class_<Projection>(m, "Projection").def(nb::init<Matrix, Tensor, bool>());
+  nb::enum_<Activation>(m, "Activation")
+      .value("none", Activation::kNone)
+      .value("gelu", Activation::kGelu)
+      .value("tanh", Activation::kTanh);
+  nb::enum_<Pooling>(m, "Pooling")
+      .value("first", Pooling::kFirst)
+      .value("last", Pooling::kLast)
+      .value("mean", Pooling::kMean)
+      .value("max", Pooling::kMax);
+  nb::class_<Projection>(m, "Projection")
+      .def(nb::init<Matrix, Tensor, bool, Activation>(), "matrix"_a, "out"_a, "gated"_a,
+           "activation"_a = Activation::kNone);
   nb::class_<Sampler>(m, "Sampler")
       .def(nb::init<uint64_t, int, float, int, float, float, float, float, float,
                     std::vector<std::pair<int, float>>, int, std::vector<int>, int, int>(),
@@ -187,6 +217,11 @@ void bind_program(nb::module_& m) {
            "residual"_a.none(), "scale"_a)
       .def("attention", recorder(attention_op))
       .def("experts", recorder(experts_op))
+      .def("embed_places", recorder(embed_places_op))
+      .def("layer_norm", record_layer_norm)
+      .def("bidirectional_attention", recorder(bidirectional_attention_op))
+      .def("pool", recorder(pool_op))
+      .def("encode", encode)
       .def("set_logits", &Program::set_logits)
       .def("run", run);
 }

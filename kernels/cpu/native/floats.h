@@ -122,4 +122,22 @@ INLINE Floats silu(Floats v) {
   return numerator / (splat(1.0f) + decay);
 }
 
+// x * P(Z < x) for a standard normal Z. The tail beyond |x| is Abramowitz and Stegun's formula
+// 26.2.17, which is within 8e-8.
+INLINE Floats gelu(Floats v) {
+  const Floats size = abs(v), t = splat(1.0f) / fma(size, splat(0.2316419f), splat(1.0f));
+  Floats series = splat(1.330274429f);
+  UNROLL for (float c : {-1.821255978f, 1.781477937f, -0.356563782f, 0.319381530f}) {
+    series = fma(series, t, splat(c));
+  }
+  const Floats density = exp_nonpositive(v * v * splat(-0.5f)) * splat(0.398942280f);
+  return max(splat(0.0f), v) - size * (density * (series * t));
+}
+
+INLINE Floats tanh(Floats v) {
+  const Floats decay = exp_nonpositive(abs(v) * splat(-2.0f));
+  const Floats size = (splat(1.0f) - decay) / (splat(1.0f) + decay);
+  return lanewise([](auto x, auto y) { return x < 0.0f ? -y : y; }, v, size);
+}
+
 }  // namespace greenroom::ISA

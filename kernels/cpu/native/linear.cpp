@@ -1,5 +1,5 @@
-// Products of one input with several matrices. The norm before them and the bias, gate and
-// residual after them happen while the values are at hand.
+// Products of one input with several matrices. The norm before them and the bias, activation, gate
+// and residual after them happen while the values are at hand.
 #include <algorithm>
 
 #include "ops.h"
@@ -39,9 +39,10 @@ class LinearOp : public Op {
     step.pool.for_each(tasks_.size(), [&](int t) {
       size_t p = tasks_[t].projection;
       do {
-        const auto& [matrix, out, gated] = projections_[p];
+        const auto& [matrix, out, gated, activation] = projections_[p];
         const Product product{&matrix,      prepared + rows * input_offsets_[p],   rows,   out.data,
-                              out.stride(), residual_ ? residual_->data : nullptr, scale_, gated};
+                              out.stride(), residual_ ? residual_->data : nullptr, scale_, gated,
+                              activation};
         matrix.format->multiply(product, tasks_[t].panel);
       } while (++p < projections_.size() && projections_[p].gated);
     });

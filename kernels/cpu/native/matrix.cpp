@@ -78,6 +78,8 @@ void finish(const Product& product, int first_row, int rows, int column,
       const size_t at = (first_row + r) * product.stride + column + c;
       Floats y = load(sums[r] + c) * splat(matrix.multiplier);
       if (matrix.bias) y = y + load(matrix.bias + column + c);
+      if (product.activation == Activation::kGelu) y = gelu(y);
+      if (product.activation == Activation::kTanh) y = tanh(y);
       y = y * (product.gated ? silu(load(product.out + at)) : splat(product.scale));
       store(product.out + at, product.residual ? load(product.residual + at) + y : y);
     }

@@ -38,7 +38,11 @@ struct Unpacked {
   const uint16_t* minimums;
 };
 
-// out = residual + scale * y, or silu(out) * y when `gated`, where y = input x matrix + bias.
+// Each maps zero to zero, which keeps the padding of a row.
+enum class Activation { kNone, kGelu, kTanh };
+
+// out = residual + scale * y, or silu(out) * y when `gated`,
+// where y = activation(input x matrix + bias).
 struct Product {
   const Matrix* matrix;
   const std::byte* input;  // rows from Format::prepare
@@ -48,6 +52,7 @@ struct Product {
   const float* residual = nullptr;
   float scale = 1;
   bool gated = false;
+  Activation activation = Activation::kNone;
 };
 
 struct Format {

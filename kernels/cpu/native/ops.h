@@ -39,7 +39,10 @@ struct Projection {
   Matrix matrix;
   Tensor out;
   bool gated;
+  Activation activation = Activation::kNone;
 };
+
+enum class Pooling { kFirst, kLast, kMean, kMax };
 
 std::unique_ptr<Op> embed_op(Matrix table, float scale, Tensor out);
 std::unique_ptr<Op> rotation_op(std::vector<float> frequencies, float scale, Tensor out);
@@ -52,6 +55,15 @@ std::unique_ptr<Op> attention_op(Tensor q, Tensor k, Tensor v, Tensor rotation,
                                  AttentionShape shape, KvCache cache, Tensor out);
 std::unique_ptr<Op> experts_op(Tensor x, Tensor router_logits, std::vector<Expert> experts,
                                int top_k, Tensor residual, float scale, Tensor out);
+
+// For encoders, whose spans are whole sequences with one output row each.
+std::unique_ptr<Op> embed_places_op(Tensor x, Matrix positions, int first_position, Matrix segments,
+                                    Tensor out);
+std::unique_ptr<Op> layer_norm_op(Tensor x, const float* weight, const float* bias, float epsilon,
+                                  Tensor out);
+std::unique_ptr<Op> bidirectional_attention_op(Tensor q, Tensor k, Tensor v, int heads, float scale,
+                                               Tensor out);
+std::unique_ptr<Op> pool_op(Tensor x, Pooling pooling, Tensor out);
 
 // An op from a function of the step, for those that need no state beyond their arguments.
 template <class F>

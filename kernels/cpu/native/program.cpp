@@ -26,7 +26,6 @@ void Program::lay_out(std::vector<Span> spans) {
   step_.rows.clear();
   step_.output_rows.clear();
   for (Span& span : step_.spans) {
-    check(span);
     span.first_row = step_.rows.size();
     for (int i = 0; i < span.count; ++i) {
       if (i >= span.count - span.outputs) step_.output_rows.push_back(step_.rows.size());
@@ -39,6 +38,7 @@ void Program::lay_out(std::vector<Span> spans) {
 }
 
 std::vector<Sampled> Program::run(std::vector<Span> spans) {
+  for (const Span& span : spans) check(span);
   const ThreadPool::Awake awake(step_.pool);
   lay_out(std::move(spans));
   for (const auto& op : ops_) op->run(step_);
@@ -52,6 +52,15 @@ std::vector<Sampled> Program::run(std::vector<Span> spans) {
     results[r] = span->sampler->next(logits_.row(r), logits_.width, span->tokens, position, mask);
   });
   return results;
+}
+
+void Program::encode(std::vector<Span> spans) {
+  for (const Span& span : spans) {
+    if (span.count < 1) throw std::out_of_range("a sequence is empty");
+  }
+  const ThreadPool::Awake awake(step_.pool);
+  lay_out(std::move(spans));
+  for (const auto& op : ops_) op->run(step_);
 }
 
 }  // namespace greenroom::ISA

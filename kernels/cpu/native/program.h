@@ -17,6 +17,9 @@ class Program {
   // One result for each output row, in order.
   std::vector<Sampled> run(std::vector<Span> spans);
 
+  // An encoder's step. Nothing is sampled: the results stay in the last op's tensor.
+  void encode(std::vector<Span> spans);
+
  private:
   void lay_out(std::vector<Span> spans);
   void check(const Span& span) const;

@@ -1,6 +1,7 @@
 // The ops that treat each row by itself and multiply no matrix.
 #include <algorithm>
 #include <cmath>
+#include <stdexcept>
 
 #include "ops.h"
 
@@ -23,6 +24,11 @@ void Norm::apply(const float* from, int count, float* to) const {
 std::unique_ptr<Op> embed_op(Matrix table, float scale, Tensor out) {
   table.multiplier *= scale;
   return make_op([=](Step& step) {
+    for (const auto& [span, position] : step.rows) {
+      if (uint32_t(span->tokens[position]) >= uint32_t(table.outputs)) {
+        throw std::out_of_range("a token id is outside the vocabulary");
+      }
+    }
     step.pool.for_each(step.rows.size(), [&](int r) {
       const Row& row = step.rows[r];
       table.format->unpack_row(table, row.span->tokens[row.position], out.row(r));

@@ -1,4 +1,4 @@
-// Attention of a few queries to one segment of keys: the inner loops of attention.cpp.
+// Attention of a few queries to one segment of keys: the inner loops of both attention ops.
 //
 // Keys are cut into segments at absolute positions. A query's result for a segment depends on that
 // query and those keys alone, since a masked key has a weight of exactly zero.

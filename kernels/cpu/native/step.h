@@ -1,6 +1,7 @@
 // What one model step works on, and the ops that a recording is made of.
 #pragma once
 
+#include <climits>
 #include <cstddef>
 #include <memory>
 #include <span>
@@ -18,8 +19,9 @@ struct Span {
   std::span<const int32_t> tokens;
   std::vector<std::span<const int32_t>> block_tables;  // one for each cache group
   int start, count, outputs;
-  const Sampler* sampler;
+  const Sampler* sampler;               // null in an encoder
   std::span<const int32_t> masks = {};  // a grammar's, for the last positions, one after another
+  int second_segment = INT_MAX;         // the position at which the second text of a pair begins
   int first_row = 0;
 };
 
