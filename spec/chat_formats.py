@@ -1,6 +1,19 @@
-"""The names that --tool-call-parser and --reasoning-parser take, each with the format that it means."""
+"""The names that --tool-call-parser and --reasoning-parser take, each with the formats that it means.
 
-TOOL_PARSERS = {
-    name: name for name in ("hermes", "llama3_json", "mistral", "granite", "deepseek_v3", "generic")
+Of several formats, the first that the chat template shows is used, or else the last.
+"""
+
+TOOL_PARSERS: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("hermes", "qwen", "qwen25", "granite4"), ("hermes",)),
+    **dict.fromkeys(("llama3_json", "llama3"), ("llama3_json",)),
+    "mistral": ("mistral_args", "mistral"),
+    "granite": ("granite",),
+    "deepseek_v3": ("deepseek_v3",),
+    "deepseek_v31": ("deepseek_v31",),
+    "generic": ("generic",),
 }
-REASONING_PARSERS = dict.fromkeys(("deepseek_r1", "qwen3"), "think")
+REASONING_PARSERS: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("deepseek_r1", "deepseek_v3", "qwen3", "glm45"), ("think",)),
+    "mistral": ("mistral",),
+    "none": (),
+}

@@ -2,10 +2,11 @@
 
 import functools
 import re
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tokenizers import Tokenizer
+from tokenizers import AddedToken, Tokenizer
 
 from greenroom.spec.checkpoint import Checkpoint
 from greenroom.spec.errors import SetupError
@@ -40,6 +41,7 @@ class Vocabulary:
         self._tokenizer = tokenizer
         added = tokenizer.get_added_tokens_decoder()
         self._added = {token_id: token.content for token_id, token in added.items()}
+        self.added_ids = {text: token_id for token_id, text in self._added.items()}
         self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
         self.longest_token = max(map(len, tokenizer.get_vocab()))
         self._decoder = tokenizer.decoder
@@ -67,7 +69,9 @@ class Vocabulary:
 
     def frame(self, num_texts: int, add_special_tokens: bool) -> list[FrameEntry]:
         """How one text, or a pair, is laid out among special tokens."""
-        sample = self._tokenizer.encode(*["a"] * num_texts, add_special_tokens=add_special_tokens)
+        sample = self._tokenizer.encode(
+            "a", "a" if num_texts == 2 else None, add_special_tokens=add_special_tokens
+        )
         frame, seen = [], set()
         for token_id, text, token_type in zip(sample.ids, sample.sequence_ids, sample.type_ids, strict=True):
             if text is None or text not in seen:
@@ -79,6 +83,38 @@ class Vocabulary:
         # The batch call is the one that releases the GIL.
         (encoding,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)
+
+    def encoder_with_aliases(self, aliases: Mapping[int, str]) -> Callable[[str], list[int]]:
+        """Encodes as if these added tokens were spelt as their aliases, and their own spelling were text."""
+        twin = Tokenizer(self._tokenizer.model)  # which shares the model, and does not copy it
+        twin.normalizer, twin.pre_tokenizer = self._tokenizer.normalizer, self._tokenizer.pre_tokenizer
+        added = self._tokenizer.get_added_tokens_decoder()
+        spelt = {token_id: aliases.get(token_id, token.content) for token_id, token in added.items()}
+        twin.add_tokens(
+            [
+                AddedToken(
+                    spelt[id],
+                    single_word=t.single_word,
+                    lstrip=t.lstrip,
+                    rstrip=t.rstrip,
+                    normalized=t.normalized,
+                )
+                for id, t in added.items()
+            ]
+        )
+        # Some models list such a token among their own pieces too. It is then spelt out by characters.
+        unknown = self.named_tokens.get("unk_token")
+        own_ids = {
+            token_id: [piece.id for character in text for piece in twin.model.tokenize(character)]
+            for token_id in aliases
+            if (text := self._added[token_id]) != unknown and twin.model.token_to_id(text) == token_id
+        } | {twin.token_to_id(text): [token_id] for token_id, text in spelt.items()}
+
+        def encode(text: str) -> list[int]:
+            (encoding,) = twin.encode_batch_fast([text])
+            return [own for token_id in encoding.ids for own in own_ids.get(token_id, (token_id,))]
+
+        return encode
 
     def decode(self, token_ids: list[int]) -> str:
         return str(self._tokenizer.decode(token_ids, skip_special_tokens=False))

@@ -1,21 +1,26 @@
 """Turns a request's prompts into tokens, and checks the request against the model."""
 
-import json
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from greenroom.actors.tokenizer.chat.answer_form import AnswerForm
+from greenroom.actors.tokenizer.chat.control_tokens import without_seams
+from greenroom.actors.tokenizer.chat.renderer import ChatRenderer
 from greenroom.actors.tokenizer.encoder_inputs import encoder_input
 from greenroom.actors.tokenizer.errors import too_long
-from greenroom.actors.tokenizer.template import ChatTemplate
+from greenroom.actors.tokenizer.grammar.answer import Grammar, answer_grammar
 from greenroom.spec.checkpoint import Checkpoint
 from greenroom.spec.errors import RequestError
+from greenroom.spec.options import ChatOptions
 from greenroom.spec.sampling import SamplingParams
 from greenroom.spec.vocabulary import Vocabulary
 from greenroom.transport.messages import ChatPrompt, Generate, PairPrompt, Prompt, TextPrompt, TokenPrompt
 
 MAX_PROMPT_SCORES = 2**22  # over all of a request's answers, since the gateway holds them together
 MAX_COUNTED_CHARACTERS = 2**21  # of a text that is only encoded, unless the context has room for more
+MAX_GRAMMAR_BYTES = 32 << 20  # over all of a request's answers, since each is sent with its own copy
+PLAIN = AnswerForm()
 
 
 @dataclass(frozen=True)
@@ -26,14 +31,15 @@ class Encoded:
     max_tokens: int
     opens_text: bool  # the answer is a text of its own, and does not continue the prompt's
     second_segment: int | None = None
+    form: AnswerForm = PLAIN
 
 
 class Encoder:
-    def __init__(self, vocabulary: Vocabulary, checkpoint: Checkpoint, chat_template: str | None) -> None:
+    def __init__(self, vocabulary: Vocabulary, checkpoint: Checkpoint, chat: ChatOptions) -> None:
         self._vocabulary = vocabulary
         self._vocab_size = checkpoint.config.vocab_size
-        source = chat_template or vocabulary.chat_template
-        self._template = ChatTemplate(source, vocabulary.named_tokens) if source else None
+        source = chat.template or vocabulary.chat_template
+        self._renderer = ChatRenderer(vocabulary, source, chat) if source else None
         self._generates = checkpoint.task == "generate"
         self.eos_token_ids = vocabulary.eos_ids(checkpoint)
 
@@ -69,11 +75,11 @@ class Encoder:
             token_ids = prompt.token_ids
             self._check_ids(token_ids, field)
         else:
-            text = self._text(prompt)
+            text = self._source(prompt)
             most = max(MAX_COUNTED_CHARACTERS, limit * self._vocabulary.longest_token)
             if len(text) > most:
                 raise RequestError(f"`{field}` has {len(text)} characters; the most is {most}.", field)
-            token_ids = self._vocabulary.encode(text, request.text.add_special_tokens)
+            token_ids = self._tokenize(prompt, text, request)
         echo = self._vocabulary.decode(token_ids) if request.text.echo else None
         return Encoded(token_ids, echo, request.sampling, 0, False)
 
@@ -87,17 +93,21 @@ class Encoder:
     def _encode_prompt(
         self, prompt: Prompt, request: Generate, sampling: SamplingParams, limit: int
     ) -> Encoded:
-        field = _field(prompt)
+        field, form = _field(prompt), PLAIN
         keep = _tokens_to_keep(request, limit)
         if isinstance(prompt, TokenPrompt):
             text, token_ids = None, prompt.token_ids
         else:
-            text = self._text(prompt)
+            source = self._source(prompt)
+            text = without_seams(source)
             # Requests are encoded in turn, so no time goes to text that cannot fit.
             most_characters = limit * self._vocabulary.longest_token
             if keep is None and len(text) > most_characters:
                 raise too_long(limit, f"`{field}` has {len(text)} characters", field)
-            token_ids = self._vocabulary.encode(text[-2 * most_characters :], request.text.add_special_tokens)
+            seams = len(source) - len(text)
+            token_ids = self._tokenize(prompt, source[-2 * most_characters - seams :], request)
+            if isinstance(prompt, ChatPrompt):
+                form = self._chat().answer_form(prompt, source, request.constraint is not None)
         if keep is not None and len(token_ids) > keep:
             text, token_ids = None, token_ids[-keep:]
         if not token_ids:
@@ -106,21 +116,33 @@ class Encoder:
         if request.text.echo and text is None:
             text = self._vocabulary.decode(token_ids)
         max_tokens = _max_tokens(request, len(token_ids), limit, field)
-        opens_text = isinstance(prompt, ChatPrompt) and not prompt.continue_final_message
-        return Encoded(token_ids, text if request.text.echo else None, sampling, max_tokens, opens_text)
+        # A constraint counts the first token's leading space, so that must not be dropped.
+        opens_text = (
+            isinstance(prompt, ChatPrompt) and not prompt.continue_final_message and not form.constrained
+        )
+        return Encoded(
+            token_ids, text if request.text.echo else None, sampling, max_tokens, opens_text, form=form
+        )
 
-    def _text(self, prompt: TextPrompt | PairPrompt | ChatPrompt) -> str:
-        if isinstance(prompt, TextPrompt):
-            return prompt.text
-        if isinstance(prompt, PairPrompt):
-            raise RequestError("Only an encoder model takes a pair of texts as `prompt`.", "prompt")
-        if self._template is None:
+    def _chat(self) -> ChatRenderer:
+        if self._renderer is None:
             raise RequestError(
                 "This model has no chat template for `messages`. "
                 "Use /v1/completions, or start the server with --chat-template.",
                 "messages",
             )
-        return self._template.render(json.loads(prompt.variables), prompt.continue_final_message)
+        return self._renderer
+
+    def _source(self, prompt: TextPrompt | PairPrompt | ChatPrompt) -> str:
+        if isinstance(prompt, PairPrompt):
+            raise RequestError("Only an encoder model takes a pair of texts as `prompt`.", "prompt")
+        return prompt.text if isinstance(prompt, TextPrompt) else self._chat().render(prompt)
+
+    def _tokenize(self, prompt: Prompt, source: str, request: Generate) -> list[int]:
+        encode = (
+            self._chat().control_tokens.encode if isinstance(prompt, ChatPrompt) else self._vocabulary.encode
+        )
+        return encode(source, request.text.add_special_tokens)
 
     def _check_ids(self, token_ids: list[int], field: str) -> None:
         if token_ids and not 0 <= min(token_ids) <= max(token_ids) < self._vocab_size:
@@ -128,6 +150,26 @@ class Encoder:
             raise RequestError(
                 f"`{field}` has the token id {outside}, but ids run from 0 to {self._vocab_size - 1}.", field
             )
+
+
+def request_grammar(request: Generate, prompts: list[Encoded]) -> Grammar | None:
+    """The one that all of its answers obey. A chat is always its request's only prompt."""
+    if request.n == 0 or not prompts:
+        return None
+    first = request.prompts[0]
+    use = first.tools if isinstance(first, ChatPrompt) else None
+    if (grammar := answer_grammar(prompts[0].form, use, request.constraint)) is None:
+        return None
+    if request.ignore_eos:
+        message = f"`ignore_eos` cannot be used with `{grammar.fields[0]}`, whose grammar ends the answer."
+        raise RequestError(message, "ignore_eos")
+    size, answers = len(grammar.source.encode()), len(prompts) * request.n
+    if size * answers > MAX_GRAMMAR_BYTES:
+        raise grammar.blame(
+            f"makes a grammar of {size} bytes for each of {answers} answers; "
+            f"the most in all is {MAX_GRAMMAR_BYTES}."
+        )
+    return grammar
 
 
 def _field(prompt: Prompt) -> str:

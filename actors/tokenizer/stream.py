@@ -4,6 +4,7 @@ import codecs
 from bisect import bisect_right
 from collections.abc import Set
 
+from greenroom.actors.tokenizer.chat.splitter import AnswerSplitter
 from greenroom.actors.tokenizer.encoder import Encoded
 from greenroom.spec.sampling import TokenScores
 from greenroom.spec.vocabulary import Vocabulary
@@ -58,6 +59,9 @@ class TextStream:
         self._piece = vocabulary.piece
         self._eos_ids = eos_ids
         self._skipped = vocabulary.special_ids if text.skip_special_tokens else frozenset()
+        self._splitter = None if prompt.form.is_plain else AnswerSplitter(prompt.form)
+        if prompt.form.marker_ids:
+            self._skipped = self._skipped.difference(prompt.form.marker_ids.values())
         self._show_stop = text.include_stop_str_in_output
         self._scanner = StopScanner(text.stop, self._show_stop) if text.stop else None
         self._opens_text = prompt.opens_text
@@ -74,17 +78,25 @@ class TextStream:
                 stop_reason = None if token in self._eos_ids else token
                 if not self._show_stop:
                     break
-            new = self._decode(token)
+            shown = decoded = self._decode(token)
+            stop = None
             if self._scanner:
-                new, stop = self._scanner.feed(
-                    new, output.first_index + count > self._prompt.sampling.min_tokens
-                )
-                if stop is not None:
-                    return self._delta(output, text + new, token_ids[:count], "stop", stop)
-            text += new
+                may_stop = output.first_index + count > self._prompt.sampling.min_tokens
+                shown, stop = self._scanner.feed(decoded, may_stop)
+            if self._splitter:
+                self._splitter.add(token, decoded, len(shown))
+            text += shown
+            if stop is not None:
+                return self._delta(output, text + self._end(""), token_ids[:count], "stop", stop)
         if finish:
-            text += (self._scanner.held if self._scanner else "") + self._undecoded.decode(errors="replace")
+            held = self._scanner.held if self._scanner else ""
+            text += self._end(held + self._undecoded.decode(errors="replace"))
         return self._delta(output, text, token_ids, finish, stop_reason)
+
+    def _end(self, rest: str) -> str:
+        if self._splitter:
+            self._splitter.end(rest)
+        return rest
 
     def _decode(self, token: int) -> str:
         if token in self._skipped:
@@ -107,6 +119,7 @@ class TextStream:
         prompt_logprobs = None
         if output.first_index == 0 and self._prompt.sampling.prompt_logprobs is not None:
             prompt_logprobs = self._score_prompt(output.prompt_scores or [])
+        parts, reasoning_tokens = self._splitter.take() if self._splitter else (None, 0)
         return Delta(
             self.request_id,
             self._index,
@@ -117,7 +130,9 @@ class TextStream:
             logprobs,
             prompt_logprobs,
             output.admitted,
-            vector=output.vector,
+            parts,
+            reasoning_tokens,
+            output.vector,
         )
 
     def _score_prompt(self, scores: list[TokenScores]) -> list[ScoredToken]:

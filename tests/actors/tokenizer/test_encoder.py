@@ -7,6 +7,7 @@ from greenroom.gateway.openai.requests import ChatBody, CompletionBody
 from greenroom.gateway.openai.translate import chat_request, completion_request
 from greenroom.spec.checkpoint import GenerationDefaults, read_checkpoint
 from greenroom.spec.errors import RequestError
+from greenroom.spec.options import ChatOptions
 from greenroom.spec.vocabulary import Vocabulary
 
 LIMIT = 64
@@ -21,7 +22,7 @@ def tokenizer(tiny):
 
 @pytest.fixture(scope="module")
 def encoder(tiny, tokenizer):
-    return Encoder(Vocabulary(tokenizer, {}, None), read_checkpoint(tiny), None)
+    return Encoder(Vocabulary(tokenizer, {}, None), read_checkpoint(tiny), ChatOptions())
 
 
 def encode(encoder, **fields):

@@ -8,6 +8,7 @@ from greenroom.actors.tokenizer.encoder import Encoder
 from greenroom.actors.tokenizer.encoder_inputs import encoder_input
 from greenroom.spec.checkpoint import read_checkpoint
 from greenroom.spec.errors import RequestError
+from greenroom.spec.options import ChatOptions
 from greenroom.spec.sampling import SamplingParams
 from greenroom.spec.vocabulary import Vocabulary
 from greenroom.transport.messages import (
@@ -60,7 +61,7 @@ def test_word_pieces_decode():
 
 @pytest.fixture(scope="module")
 def encode(tiny):
-    encoder = Encoder(VOCABULARY, replace(read_checkpoint(tiny), task="embed"), None)
+    encoder = Encoder(VOCABULARY, replace(read_checkpoint(tiny), task="embed"), ChatOptions())
 
     def encode(prompt):
         return encoder.encode(Generate("r", [prompt], 1, SamplingParams(), TextOptions(), 0, None), LIMIT)[0]

@@ -1,7 +1,7 @@
 import pytest
 from transformers import AutoTokenizer
 
-from greenroom.actors.tokenizer.template import ChatTemplate
+from greenroom.actors.tokenizer.chat.template import ChatTemplate
 from greenroom.spec.errors import RequestError, SetupError
 from greenroom.spec.vocabulary import load_vocabulary
 from support.checkpoints import CHAT_TEMPLATE

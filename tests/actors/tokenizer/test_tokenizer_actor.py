@@ -1,6 +1,7 @@
 """The actor alone, with its messages in orders that a real server meets only by chance."""
 
 import pytest
+from msgspec.structs import replace
 from tokenizers import Tokenizer
 
 from greenroom.actors.tokenizer.actor import TokenizerActor
@@ -10,14 +11,21 @@ from greenroom.gateway.openai.requests import CompletionBody
 from greenroom.gateway.openai.translate import completion_request
 from greenroom.spec.checkpoint import GenerationDefaults, read_checkpoint
 from greenroom.spec.options import Deployment, ServedModel
+from greenroom.spec.sampling import SamplingParams
 from greenroom.transport.actor import PeerDown
 from greenroom.transport.messages import (
+    Accepted,
     Availability,
     CacheInfo,
+    Constraint,
     ControlRequest,
     ControlSequence,
+    Deltas,
+    Generate,
     Output,
     Outputs,
+    TextOptions,
+    TextPrompt,
 )
 
 CACHE = CacheInfo(64, 16, "float16", 1024, b"")
@@ -91,3 +99,37 @@ def test_the_gateways_death_aborts_every_sequence(harness):
     expected = {ControlSequence(submit.sequence_id, "abort") for submit in harness.finish_job()[1:]}
     assert len(expected) == 3
     assert set(harness.tell(PeerDown(harness.topology.gateway))) == expected
+
+
+def test_a_request_for_no_answer_is_only_encoded(harness):
+    text = TextOptions(return_token_strs=True)
+    prompts = [TextPrompt("<|im_end|>" * 2000), TextPrompt("")]
+    harness.tell(Generate("r", prompts, 0, SamplingParams(), text, None, None))
+    [accepted] = harness.finish_job()
+    assert [prompt.token_strs for prompt in accepted.prompts] == [["<|im_end|>"] * 2000, []]
+    harness.tell(Generate("r", [TextPrompt("a" * 2**22)], 0, SamplingParams(), text, None, None))
+    [failed] = harness.finish_job()
+    assert (failed.status, failed.param) == (400, "prompt")
+
+
+def constrained(harness, n):
+    request = completion_request(CompletionBody(prompt="the work", n=n), GenerationDefaults())
+    harness.tell(replace(request, constraint=Constraint("regex", "a+", "some_field"), trace="parent"))
+    submits = harness.finish_job()
+    assert [(submit.grammar, submit.trace) for submit in submits] == [("start: /a+/", "parent")] * n
+    return [submit.sequence_id for submit in submits]
+
+
+def test_a_request_with_a_grammar_is_accepted_with_its_first_output(harness):
+    first, second = constrained(harness, 2)
+    sent = [harness.tell(Outputs([Output(id, 0, [5])], NO_ENGINE)) for id in (first, second)]
+    assert [list(map(type, messages)) for messages in sent] == [[Accepted, Deltas], [Deltas]]
+
+
+def test_a_grammars_failure_ends_the_whole_request(harness):
+    first, second, third = constrained(harness, 3)
+    outputs = [Output(first, 0, [], error="it is wrong"), Output(second, 0, [5])]
+    *aborts, deltas, failed = harness.tell(Outputs(outputs, NO_ENGINE))
+    assert set(aborts) == {ControlSequence(second, "abort"), ControlSequence(third, "abort")}
+    assert (deltas.deltas, failed.status, failed.param) == ([], 400, "some_field")
+    assert "it is wrong" in failed.message

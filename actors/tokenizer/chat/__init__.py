@@ -1,0 +1,1 @@
+"""Chats: their prompts, and the reasoning and tool calls in their answers."""

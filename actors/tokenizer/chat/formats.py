@@ -1,0 +1,169 @@
+"""How each family of models writes tool calls and reasoning. The parser and the grammar both read these."""
+
+# ruff: noqa: RUF001 (DeepSeek writes its markers with full-width bars)
+
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from greenroom.spec.chat_formats import REASONING_PARSERS, TOOL_PARSERS
+
+MARKER = re.compile(r"(<[^<>]+>|\[/?[A-Z_]+\])")  # which may be one token of the vocabulary
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolFormat:
+    """Calls read `begin CALL separator CALL ... end`, and a CALL is `call_begin BODY call_end`.
+
+    A BODY is a JSON object that holds the name and the arguments, or else `NAME name_end ARGUMENTS`.
+    """
+
+    name: str
+    signs: tuple[str, ...]  # a template that has all of these uses the format
+    begin: str = ""
+    call_begin: str = ""
+    name_end: str = ""
+    call_end: str = ""
+    separator: str = ""
+    end: str = ""
+    arguments_key: str = "arguments"
+    other_openings: tuple[str, ...] = ()  # what models also write for `opening`
+    may_be_bare: bool = False  # calls that start an answer need no `opening`
+    id_marker: str = ""  # an id of the model's own may follow the name
+    id_length: int | None = None  # of the call ids that the template accepts
+
+    @cached_property
+    def opening(self) -> str:
+        """The marker that ends the text and starts the calls."""
+        return str(MARKER.findall(self.begin + self.call_begin)[0])
+
+    @property
+    def openings(self) -> tuple[str, ...]:
+        return (self.opening, *self.other_openings)
+
+    @property
+    def after_opening(self) -> str:
+        """What lies between the opening and the first body."""
+        return (self.begin + self.call_begin).removeprefix(self.opening)
+
+    @cached_property
+    def markers(self) -> frozenset[str]:
+        literals = (self.begin, self.call_begin, self.name_end, self.call_end, self.end, self.id_marker)
+        return frozenset(MARKER.findall(" ".join(literals + self.other_openings)))
+
+    def around_arguments(self, name: str) -> tuple[str, str]:
+        """A body's text before its arguments, and after them."""
+        if self.name_end:
+            return name + self.name_end, ""
+        return f'{{"name": {json.dumps(name, ensure_ascii=False)}, "{self.arguments_key}": ', "}"
+
+    def write(self, calls: Iterable[tuple[str, str]]) -> str:
+        """From each call's name and arguments."""
+        bodies = (arguments.join(self.around_arguments(name)) for name, arguments in calls)
+        return (
+            self.begin + self.separator.join(self.call_begin + b + self.call_end for b in bodies) + self.end
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReasoningFormat:
+    name: str
+    begin: str
+    end: str
+    gap: str = ""  # between `end` and the answer
+
+    @property
+    def markers(self) -> frozenset[str]:
+        return frozenset((self.begin, self.end))
+
+
+HERMES = ToolFormat(
+    name="hermes",
+    signs=("<tool_call>",),
+    call_begin="<tool_call>\n",
+    call_end="\n</tool_call>",
+    separator="\n",
+)
+GENERIC = replace(HERMES, name="generic", signs=())
+_DEEPSEEK = ToolFormat(
+    name="deepseek_v31",
+    signs=("<｜tool▁sep｜>",),
+    begin="<｜tool▁calls▁begin｜>",
+    call_begin="<｜tool▁call▁begin｜>",
+    name_end="<｜tool▁sep｜>",
+    call_end="<｜tool▁call▁end｜>",
+    end="<｜tool▁calls▁end｜>",
+)
+# In the order in which their signs are looked for.
+TOOL_FORMATS = {
+    format.name: format
+    for format in (
+        ToolFormat(
+            name="mistral_args",
+            signs=("[TOOL_CALLS]", "[ARGS]"),
+            call_begin="[TOOL_CALLS]",
+            name_end="[ARGS]",
+            id_marker="[CALL_ID]",
+            id_length=9,
+        ),
+        ToolFormat(
+            name="mistral",
+            signs=("[TOOL_CALLS]",),
+            begin="[TOOL_CALLS] [",
+            separator=", ",
+            end="]",
+            id_length=9,
+        ),
+        replace(
+            _DEEPSEEK,
+            name="deepseek_v3",
+            signs=("<｜tool▁sep｜>", "```json"),
+            call_begin="<｜tool▁call▁begin｜>function<｜tool▁sep｜>",
+            name_end="\n```json\n",
+            call_end="\n```<｜tool▁call▁end｜>",
+            separator="\n",
+        ),
+        _DEEPSEEK,
+        ToolFormat(
+            name="granite",
+            signs=("<|tool_call|>", "<|start_of_role|>"),
+            begin="<|tool_call|>[",
+            separator=", ",
+            end="]",
+            other_openings=("<tool_call>",),
+            may_be_bare=True,
+        ),
+        HERMES,
+        ToolFormat(
+            name="llama3_json",
+            signs=("<|start_header_id|>", "ipython"),
+            begin="<|python_tag|>",
+            separator="; ",
+            arguments_key="parameters",
+            may_be_bare=True,
+        ),
+        GENERIC,
+    )
+}
+REASONING_FORMATS = {
+    "think": ReasoningFormat(name="think", begin="<think>", end="</think>", gap="\n\n"),
+    "mistral": ReasoningFormat(name="mistral", begin="[THINK]", end="[/THINK]"),
+}
+# Templates with these share a sign with a format above, but ask for arguments that are not JSON.
+_FOREIGN_SIGNS = ("<function=", "<arg_key>")
+
+
+def choose_tool_format(template: str, parser: str | None) -> ToolFormat:
+    if parser is None and any(sign in template for sign in _FOREIGN_SIGNS):
+        return GENERIC
+    candidates = [TOOL_FORMATS[name] for name in (TOOL_PARSERS[parser] if parser else TOOL_FORMATS)]
+    return next((each for each in candidates if all(sign in template for sign in each.signs)), candidates[-1])
+
+
+def choose_reasoning_format(template: str, parser: str | None) -> ReasoningFormat | None:
+    if parser:
+        return next((REASONING_FORMATS[name] for name in REASONING_PARSERS[parser]), None)
+    shown = (each for each in REASONING_FORMATS.values() if each.begin in template or each.end in template)
+    return next(shown, None)
