@@ -16,7 +16,7 @@ _SCHEMA = "#/components/schemas/{name}"
 _PATH_PARAMETER = re.compile(r"\{(\w+)(?::[^}]*)?\}")  # aiohttp's {name} or {name:regex}
 _JSON_TYPES = {str: "string", int: "integer", bool: "boolean", list: "array", type(None): "null"}
 _DESCRIPTION = (
-    "At the top level of a body, a null field counts as absent. "
+    "At the top level of a body, a null field counts as absent. An integer is written 5, never 5.0. "
     f"A body may hold {MAX_BODY_BYTES >> 20} MiB, nested {MAX_DEPTH} levels deep. "
     "One that fits its schema may still be refused, as when a prompt is longer than the context."
 )
