@@ -77,9 +77,12 @@ class AnswerParser:
         yield from reader.spaces()
         reader.commit()
         yield from reader.pass_on_until([self._seen_as(format.end)], partial(self._emit, "reasoning"))
-        yield from self._expect(format.end)
+        closed = yield from self._expect(format.end)
         self.is_reasoning = False
-        yield from reader.take(format.gap) if self._form.constrained else reader.spaces()
+        if closed and self._form.constrained:
+            yield from reader.take(format.gap)
+        else:
+            yield from reader.spaces()
         reader.commit()
 
     def _text_and_calls(self, format: ToolFormat) -> Reading[None]:

@@ -23,6 +23,7 @@ def model(tiny, request):
         ("<think>\n\n</think>\n\nyes", {}, SPLIT[1:]),
         ("Hm, so. </thi", OPENED, [("reasoning", "Hm, so. </thi")]),
         (" Write <think>, then </think>.", {}, [("text", " Write <think>, then </think>.")]),
+        ("Hm\n", OPENED | CHOICE, [("reasoning", "Hm")]),
         ("Hm</think>\n\n\n no", OPENED | CHOICE, [("reasoning", "Hm"), ("text", "\n no")]),
     ],
 )
