@@ -13,7 +13,7 @@ from greenroom.spec.vocabulary import load_vocabulary
 from support.checkpoints import CHAT_TEMPLATE, EOS, VOCAB_SIZE
 from support.gguf_files import tokenizer_metadata, write_file
 
-LICENSE = (Path(__file__).parents[3] / "LICENSE").read_text()
+LICENSE = (Path(__file__).parents[2] / "LICENSE").read_text()
 FRAGMENTS = [*" \n\t.,/'$²½٣éß日本😀\u0301\u00a0", "  ", "\r\n", "the", "License", "I'LL", "'s", "2024", "7"]
 TEXTS = [LICENSE, *("".join(random.Random(seed).choices(FRAGMENTS, k=seed % 30)) for seed in range(600))]
 
