@@ -15,6 +15,7 @@ from greenroom.transport.messages import (
     Output,
     Submit,
 )
+from greenroom.transport.tracing import record_span
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +32,8 @@ class EncoderQueue:
         self._waiting: dict[int, Queued] = {}
         self._held: dict[int, Queued] = {}
         self._places: list[tuple[int, int, int]] = []  # a heap. Those not waiting go as they surface
-        self._running: list[tuple[int, Admitted]] = []
+        self._running: list[Queued] = []
+        self._scheduled_at = 0.0
         self._steps = 0
         self._model_s = 0.0
 
@@ -57,7 +59,7 @@ class EncoderQueue:
         if self._running:
             return None
         sequences: list[tuple[list[int], int | None]] = []
-        room, now = self._options.max_num_batched_tokens, time.monotonic()
+        room, self._scheduled_at = self._options.max_num_batched_tokens, time.monotonic()
         while self._places and len(sequences) < self._options.max_num_seqs:
             if queued := self._waiting.get(self._places[0][-1]):
                 submit = queued.submit
@@ -65,7 +67,7 @@ class EncoderQueue:
                 if room < 0 and sequences:
                     break
                 del self._waiting[submit.sequence_id]
-                self._running.append((submit.sequence_id, Admitted(0, now - queued.arrived_at)))
+                self._running.append(queued)
                 sequences.append((submit.token_ids, submit.second_segment))
             heapq.heappop(self._places)
         return EncodeStep(sequences) if sequences else None
@@ -74,10 +76,7 @@ class EncoderQueue:
         finished, self._running = self._running, []
         self._steps += 1
         self._model_s += result.model_s
-        return [
-            Output(sequence_id, 0, [], "stop", admitted=admitted, vector=vector)
-            for (sequence_id, admitted), vector in zip(finished, result.vectors, strict=True)
-        ]
+        return [self._finish(queued, vector) for queued, vector in zip(finished, result.vectors, strict=True)]
 
     def take_stats(self) -> EngineStats:
         stats = EngineStats(
@@ -85,6 +84,13 @@ class EncoderQueue:
         )
         self._steps, self._model_s = 0, 0.0
         return stats
+
+    def _finish(self, queued: Queued, vector: bytes) -> Output:
+        submit = queued.submit
+        record_span("scheduler.queue", submit.trace, queued.arrived_at, self._scheduled_at)
+        record_span("engine.prefill", submit.trace, self._scheduled_at, tokens=len(submit.token_ids))
+        admitted = Admitted(0, self._scheduled_at - queued.arrived_at)
+        return Output(submit.sequence_id, 0, [], "stop", admitted=admitted, vector=vector)
 
     def _enqueue(self, queued: Queued) -> None:
         self._waiting[queued.submit.sequence_id] = queued
