@@ -1,14 +1,13 @@
 """Measure the latency and throughput of an OpenAI-compatible server."""
 
 import argparse
-import json
 import math
 from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
+from greenroom.cli.client_flags import base_url, json_object, key_headers
 from greenroom.cli.flags import integer
 from greenroom.cli.results import result_path, show, write_json, writing
 from greenroom.spec.errors import SetupError
@@ -29,18 +28,6 @@ _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 _CAUSES_SHOWN = 10
 
 
-def _base_url(text: str) -> str:
-    try:
-        parts = urlsplit(text)
-        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        usable = False
-    if not usable or parts.query or parts.fragment or "@" in parts.netloc:
-        raise argparse.ArgumentTypeError("give it as http://HOST:PORT/v1, with no query or password")
-    path = parts.path.rstrip("/").removesuffix("/completions").removesuffix("/chat")
-    return f"{parts.scheme}://{parts.netloc}{path or '/v1'}"
-
-
 def _positive(text: str) -> float:
     try:
         value = float(text)
@@ -58,25 +45,15 @@ def _limit(text: str) -> tuple[str, float]:
     return name, _positive(value)
 
 
-def _json_object(text: str) -> dict[str, Any]:
-    try:
-        value = json.loads(text)
-    except ValueError:
-        value = None
-    if not isinstance(value, dict):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a JSON object, such as '{{\"top_k\": 40}}'")
-    return value
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("url", metavar="URL", type=_base_url, help="such as http://127.0.0.1:8000/v1")
+    parser.add_argument("url", metavar="URL", type=base_url, help="such as http://127.0.0.1:8000/v1")
     count = integer(1, 10**7)
 
     add = parser.add_argument_group("requests").add_argument
-    add("--model", metavar="NAME", help="default: the first that the server lists")
+    add("--model", metavar="NAME", help="default: the first that can generate")
     add("--chat", action="store_true", help="send text to /chat/completions, in place of /completions")
     add("--api-key", metavar="KEY", help="sent as a bearer token")
-    add("--extra-body", type=_json_object, default={}, metavar="JSON", help="fields to set; null drops one")
+    add("--extra-body", type=json_object, default={}, metavar="JSON", help="fields to set; null drops one")
     add("--timeout", type=_positive, default=600, metavar="SECONDS", help="for each (default: %(default)s)")
 
     add = parser.add_argument_group("load").add_mutually_exclusive_group().add_argument
@@ -152,12 +129,6 @@ def _token_ids(arguments: argparse.Namespace) -> range:
     return token_ids
 
 
-def _headers(api_key: str | None) -> dict[str, str]:
-    if api_key and not api_key.isprintable():
-        raise SetupError("--api-key holds a line break or another control character.", "Copy it again.")
-    return {"Authorization": f"Bearer {api_key}"} if api_key else {}
-
-
 def _check_plot(path: Path) -> None:
     if path.suffix.lower() not in _PLOT_SUFFIXES:
         raise SetupError(f"Cannot draw {path}.", f"End its name with one of {', '.join(_PLOT_SUFFIXES)}.")
@@ -177,7 +148,7 @@ def run(arguments: argparse.Namespace) -> None:
     options, token_ids, headers = (
         _workload_options(arguments),
         _token_ids(arguments),
-        _headers(arguments.api_key),
+        key_headers(arguments.api_key),
     )
     if arguments.plot:
         _check_plot(arguments.plot)

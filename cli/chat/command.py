@@ -4,8 +4,8 @@ import argparse
 import os
 import sys
 
-from greenroom.cli.bench.command import _base_url, _headers, _json_object
 from greenroom.cli.chat.screen import Screen, neutralised
+from greenroom.cli.client_flags import base_url, json_object, key_headers
 from greenroom.spec.errors import SetupError
 
 USAGE = "[options]"
@@ -17,11 +17,11 @@ _BROKEN_PIPE = 141  # the status that a shell gives for SIGPIPE
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--url", type=_base_url, default="http://127.0.0.1:8000/v1", help="default: %(default)s")
+    add("--url", type=base_url, default="http://127.0.0.1:8000/v1", help="default: %(default)s")
     add("--model", "--model-name", metavar="NAME", help="default: the first that can generate")
     add("--api-key", metavar="KEY", help=f"default: the first that is set of {', '.join(_KEY_VARIABLES)}")
     add("--system-prompt", metavar="TEXT", help="a system message to put before the conversation")
-    add("--extra-body", type=_json_object, default={}, metavar="JSON", help="more fields for each request")
+    add("--extra-body", type=json_object, default={}, metavar="JSON", help="more fields for each request")
     add("-q", "--quick", metavar="MESSAGE", help="send one message, print the answer and exit")
 
 
@@ -48,7 +48,7 @@ def _chat(arguments: argparse.Namespace) -> None:
             f"--extra-body cannot set `{name}`.", "A chat streams one answer to its own messages."
         )
     message = _only_message(arguments.quick)
-    headers = _headers(arguments.api_key or next(filter(None, map(os.environ.get, _KEY_VARIABLES)), None))
+    headers = key_headers(arguments.api_key or next(filter(None, map(os.environ.get, _KEY_VARIABLES)), None))
     conversation = Conversation(
         base_url=arguments.url,
         headers=headers,
