@@ -1,10 +1,13 @@
 """The flags that say who may use a server, how much, and what it reports."""
 
 import argparse
+import contextlib
 import os
+import re
 from importlib import util
 from pathlib import Path
-from urllib.parse import urlsplit
+
+import msgspec
 
 from greenroom.cli.flags import integer
 from greenroom.spec.errors import SetupError
@@ -35,7 +38,15 @@ def add_gateway_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("logs and traces").add_argument
     add("--log-format", choices=LOG_FORMATS, default="text", help="default: %(default)s")
     add("--access-log", action=argparse.BooleanOptionalAction, default=True, help="a line for each request")
-    add("--enable-log-requests", action="store_true", help="also log each request's body, prompts included")
+    add(
+        "--enable-log-requests",
+        action=argparse.BooleanOptionalAction,
+        default=False,
+        help="also log each request's body, prompts included",
+    )
+    # vLLM's spellings
+    add("--disable-uvicorn-access-log", dest="access_log", action="store_false", help=argparse.SUPPRESS)
+    add("--disable-log-requests", dest="enable_log_requests", action="store_false", help=argparse.SUPPRESS)
     add("--otlp-traces-endpoint", metavar="URL", help="an OTLP/HTTP collector for OpenTelemetry spans")
 
 
@@ -51,7 +62,7 @@ def access_options(arguments: argparse.Namespace) -> AccessOptions:
     key_file = None if arguments.api_key_file is None else Path(arguments.api_key_file).absolute()
     if admin_key in (*api_keys, *(load_key_file(key_file) if key_file else ())):
         raise SetupError("The admin key is also an API key.", "Give --admin-key a key of its own.")
-    origins = tuple(map(_origin, arguments.allowed_origins))
+    origins = tuple(_origin(text) for word in arguments.allowed_origins for text in _listed(word))
     return AccessOptions(
         api_keys=api_keys,
         admin_key=admin_key,
@@ -60,9 +71,18 @@ def access_options(arguments: argparse.Namespace) -> AccessOptions:
     )
 
 
+def _listed(word: str) -> list[str]:
+    """vLLM takes a JSON list."""
+    with contextlib.suppress(msgspec.DecodeError, UnicodeError):
+        return msgspec.json.decode(word, type=list[str])
+    return [word]
+
+
 def _origin(text: str) -> str:
     scheme, found, host = text.removesuffix("/").lower().partition("://")
-    if text != "*" and not (found and scheme and host and "/" not in host):
+    if text != "*" and not (
+        found and re.fullmatch(r"[a-z][a-z0-9+.-]*", scheme) and host and "/" not in host
+    ):
         raise SetupError(
             f"--allowed-origins has {text!r}, which is not an origin.",
             "Give a scheme and a host, such as http://localhost:3000, or *.",
@@ -97,4 +117,5 @@ def _traces_url(endpoint: str) -> str:
             f"--otlp-traces-endpoint {endpoint!r} is not an HTTP address; gRPC is not supported.",
             "Give the collector's OTLP/HTTP port, such as http://localhost:4318.",
         )
-    return endpoint if urlsplit(endpoint).path.strip("/") else f"{endpoint.rstrip('/')}/v1/traces"
+    base = endpoint.rstrip("/")
+    return endpoint if base.count("/") > 2 else f"{base}/v1/traces"

@@ -28,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     add("--port", type=integer(0, 65535), default=8000, help="0 takes any free one (default: %(default)s)")
     add("--topology", default="default", metavar="NAME|FILE", help=f"{', '.join(SHIPPED)}, or a TOML file")
+    add("--trust-remote-code", action="store_true", help=argparse.SUPPRESS)  # to say why it is refused
     add_served_model_arguments(parser)
     add_gateway_arguments(parser)
 
@@ -35,6 +36,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     configure_logging(SUPERVISOR, arguments.log_format)
     # The quick checks come before a download that may take minutes.
+    if arguments.trust_remote_code:
+        raise SetupError(
+            "--trust-remote-code is not supported: Greenroom never runs a checkpoint's code.",
+            "Leave it out. No model that Greenroom serves needs it.",
+        )
     topology = find_topology(arguments.topology)
     _check_cores(topology)
     flags = model_flags(arguments, topology)

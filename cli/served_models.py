@@ -28,6 +28,7 @@ _FOR_GENERATION = (
     "kv_cache_size",
     "block_size",
 )
+_LISTS = ("api_key", "served_model_name", "allowed_origins")  # the flags that take several words
 
 
 def add_served_model_arguments(parser: argparse.ArgumentParser) -> None:
@@ -112,9 +113,10 @@ def model_flags(arguments: argparse.Namespace, topology: Topology) -> dict[str, 
         arguments.served_model_name = arguments.served_model_name or [arguments.model]
         models[MAIN_MODEL] = arguments
     elif not topology.models or topology.serving(MAIN_MODEL, *MODEL_KINDS):
-        raise SetupError(
-            "No MODEL is given.", "Name one, or use a topology whose actors all serve [models.NAME] tables."
-        )
+        cure = "Name one, or use a topology whose actors all serve [models.NAME] tables."
+        if greedy := next((key for key in _LISTS if len(getattr(arguments, key) or ()) > 1), None):
+            cure = f"Put it first: --{greedy.replace('_', '-')} takes every word that follows it."
+        raise SetupError("No MODEL is given.", cure)
     elif flag := parser.changed(arguments):
         raise SetupError(f"{flag} describes MODEL, and none is given.", "Put it in a [models.NAME] table.")
     for name, table in topology.models.items():

@@ -1,6 +1,7 @@
 """What a dialect declares of each route. The server, its guards and the OpenAPI document all read this."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -22,6 +23,7 @@ class Call:
     trace: str
     body: Any = None  # of the route's `body` type
     facts: dict[str, str | int] = field(default_factory=dict)  # for the log and the span; never a user's text
+    held: ExitStack = field(default_factory=ExitStack)  # let go when the handler has ended
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,13 @@ import time
 from functools import partial
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from aiohttp.log import server_logger
 from aiohttp.typedefs import Handler
 
 from greenroom.gateway.access import SOLE_TENANT, Access
 from greenroom.gateway.bodies import MAX_BODY_BYTES, parse_body
+from greenroom.gateway.errors import openai_error
 from greenroom.gateway.route import Call, Route, json_response
 from greenroom.spec.errors import RequestError
 from greenroom.spec.options import Telemetry
@@ -28,15 +31,17 @@ class Server:
     def __init__(self, routes: list[Route], access: Access, telemetry: Telemetry) -> None:
         self.num_answering = 0  # responses not yet wholly written, which a drain waits for
         self.app = web.Application(middlewares=[self._unrouted], client_max_size=MAX_BODY_BYTES)
+        self._routes = routes
         self._access = access
         self._telemetry = telemetry
         for route in routes:
             self.app.add_routes([web.route(route.method, route.path, partial(self._serve, route))])
         self.app.on_response_prepare.append(_add_reply_headers)
+        server_logger.addFilter(_hide_malformed_request)
 
     @web.middleware
     async def _unrouted(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        """An unknown route is guarded and logged like any other."""
+        """An unknown route is guarded and logged like any other, and refused in its dialect's shape."""
         if (refusal := request.match_info.http_exception) is None:
             return await handler(request)
         if request.method == "OPTIONS" and self._access.allowed_origin(request):
@@ -45,7 +50,9 @@ class Server:
         async def refuse(call: Call) -> web.StreamResponse:
             raise refusal
 
-        return await self._serve(Route("GET", "*", refuse, ""), request)
+        shapes = (r.error_shape for r in self._routes if f"{request.path}/".startswith(f"{r.path}/"))
+        route = Route("GET", "*", refuse, "", error_shape=next(shapes, openai_error))
+        return await self._serve(route, request)
 
     async def _serve(self, route: Route, http: web.Request) -> web.StreamResponse:
         began = time.monotonic()
@@ -75,7 +82,8 @@ class Server:
             call.tenant = self._access.admit(http, route.access)
             if route.body:
                 call.body = parse_body(await self._read(http, request_id), route.body)
-            return await route.handler(call)
+            with call.held:
+                return await route.handler(call)
         except RequestError as refusal:
             error = refusal
         except web.HTTPError as refusal:
@@ -133,6 +141,15 @@ class Server:
                 words,
                 extra={"fields": fields | facts},
             )
+
+
+def _hide_malformed_request(record: logging.LogRecord) -> bool:
+    """aiohttp's report quotes the bytes at fault, which may be a key or a prompt."""
+    error = record.exc_info[1] if record.exc_info else None
+    if not isinstance(error, HttpProcessingError | web.RequestPayloadError):
+        return True
+    log.warning("Refused a request that is not valid HTTP (%s)", type(error).__name__)
+    return False
 
 
 async def _add_reply_headers(http: web.Request, response: web.StreamResponse) -> None:

@@ -49,13 +49,13 @@ class Service:
         return find_model(self.models, name, tasks)
 
     async def collect(self, call: Call, model: Model, request: Generate) -> tuple[Exchange, list[Delta]]:
-        """Runs a request to its end."""
-        with self._open(call, model, request) as exchange:
-            await exchange.accepted()
-            deltas = []
-            while more := await exchange.read():
-                deltas += more
-            return exchange, deltas
+        """Runs a request to its end. It stays in the quotas until written, which bounds unread answers."""
+        exchange = call.held.enter_context(self._open(call, model, request))
+        await exchange.accepted()
+        deltas = []
+        while more := await exchange.read():
+            deltas += more
+        return exchange, deltas
 
     async def answer(
         self, call: Call, model: Model, request: Generate, shape: Callable[[Exchange], Reply], stream: bool

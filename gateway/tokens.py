@@ -12,7 +12,7 @@ from greenroom.gateway.errors import renamed
 from greenroom.gateway.openai.requests import ChatBody, Messages, Tools
 from greenroom.gateway.openai.translate import chat_request
 from greenroom.gateway.route import Call, Route, json_response
-from greenroom.gateway.service import Service
+from greenroom.gateway.service import Service, write_whole
 from greenroom.spec.errors import RequestError
 from greenroom.spec.sampling import SamplingParams
 from greenroom.transport.messages import Generate, Prompt, TextOptions, TextPrompt, TokenPrompt
@@ -49,7 +49,7 @@ def _encode_only(prompt: Prompt, text: TextOptions) -> Generate:
     return Generate(f"tokens-{secrets.token_hex(16)}", [prompt], 0, SamplingParams(), text, None, None)
 
 
-async def _tokenize(service: Service, call: Call) -> web.Response:
+async def _tokenize(service: Service, call: Call) -> web.StreamResponse:
     body: TokenizeBody = call.body
     model = service.model(body.model)
     chat = {name: value for name, value in asdict(body).items() if name in _CHAT_FIELDS and value is not None}
@@ -67,17 +67,18 @@ async def _tokenize(service: Service, call: Call) -> web.Response:
         text = replace(text, add_special_tokens=body.add_special_tokens)
     exchange, _ = await service.collect(call, model, _encode_only(prompt, text))
     [encoded] = exchange.prompts
-    return json_response(
+    return await write_whole(
+        call,
         {
             "count": encoded.num_tokens,
             "max_model_len": model.max_model_len,
             "tokens": encoded.token_ids,
             "token_strs": encoded.token_strs,
-        }
+        },
     )
 
 
-async def _detokenize(service: Service, call: Call) -> web.Response:
+async def _detokenize(service: Service, call: Call) -> web.StreamResponse:
     body: DetokenizeBody = call.body
     request = _encode_only(TokenPrompt(body.tokens), TextOptions(echo=True))
     model = service.model(body.model)
@@ -85,7 +86,7 @@ async def _detokenize(service: Service, call: Call) -> web.Response:
         exchange, _ = await service.collect(call, model, request)
     except RequestError as error:
         raise renamed(error, {"prompt": "tokens"}) from None
-    return json_response({"prompt": exchange.prompts[0].text})
+    return await write_whole(call, {"prompt": exchange.prompts[0].text})
 
 
 async def _describe(service: Service, call: Call) -> web.Response:

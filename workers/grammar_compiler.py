@@ -9,6 +9,7 @@ import functools
 import math
 import os
 import resource
+import select
 import signal
 import subprocess
 import sys
@@ -86,8 +87,15 @@ def _limit(kind: int, value: int) -> None:
         resource.setrlimit(kind, (value, resource.getrlimit(kind)[1]))
 
 
+def _die_with_worker() -> None:
+    """Even in the middle of a trial."""
+    watch = select.poll()
+    watch.register(sys.stdin, select.POLLHUP)
+    watch.poll()
+    os._exit(0)
+
+
 def _run_trials() -> None:
-    """Ends with its input, and so with the worker."""
     checkpoint = msgspec.json.decode(sys.stdin.buffer.readline(), type=Checkpoint)
     tokenizer = _load_tokenizer(checkpoint)
     _limit(resource.RLIMIT_CORE, 0)
@@ -105,4 +113,5 @@ def _run_trials() -> None:
 if __name__ == "__main__":
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a server that drains still needs it
     threading.stack_size(_TRIAL_STACK_BYTES)
+    threading.Thread(target=_die_with_worker, daemon=True).start()
     threading.Thread(target=_run_trials).start()

@@ -180,7 +180,7 @@ class NamedTool(Strict, tag="function"):
 
 class ToolSubset(Strict):
     mode: Literal["auto", "required"]
-    tools: Annotated[list[NamedTool], Meta(min_length=1)]
+    tools: Annotated[list[NamedTool], Meta(min_length=1, max_length=MAX_TOOLS)]
 
 
 class AllowedTools(Strict, tag="allowed_tools"):

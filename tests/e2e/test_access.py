@@ -66,7 +66,8 @@ def locked(tiny, key_file):
 
 @pytest.fixture(scope="module")
 def keyless(tiny):
-    with Server(tiny, "--allowed-origins", "https://App.example/", "--threads", 1) as server:
+    origins = ("https://App.example/", '["https://a.example", "https://b.example"]')
+    with Server(tiny, "--allowed-origins", *origins, "--threads", 1) as server:
         yield server
 
 
@@ -128,6 +129,17 @@ def test_a_tenant_past_its_share_gets_429_and_the_others_are_served(locked):
     )
 
 
+def test_a_whole_answer_counts_as_open_until_it_is_read(locked):
+    connection = http.client.HTTPConnection(locked.url.removeprefix("http://"))
+    large = body(prompt=[7] * 400, n=32, max_tokens=1, prompt_logprobs=20)  # more than sockets can hold
+    connection.request("POST", "/v1/completions", json.dumps(large), {"x-api-key": "key-ann"})
+    with connection.getresponse() as response:
+        assert complete(locked, "key-ann")[0] == 429
+        assert len(json.load(response)["choices"]) == 32
+    connection.close()
+    assert complete(locked, "key-ann")[0] == 200
+
+
 def test_only_the_admin_key_reloads_the_keys_and_a_bad_file_changes_nothing(locked, key_file):
     def reload(key):
         return call(locked, "POST", "/admin/reload_keys", key=key)
@@ -159,6 +171,7 @@ def test_without_keys_only_allowed_pages_may_call(keyless):
         return call(keyless, "POST", "/v1/completions", body(), Origin=origin, **headers)[0]
 
     assert status_from(keyless.url) == status_from("https://app.example") == 200
+    assert status_from("https://a.example") == status_from("https://b.example") == 200
     for origin in (
         "https://other.example",
         "null",

@@ -102,6 +102,7 @@ BAD_MESSAGES = [
         }
     ],
 ]
+TOO_MANY = {"mode": "auto", "tools": [{"type": "function", "function": {"name": "f"}}] * 1025}
 BAD = [(path, fields) for path in GOOD for fields in BAD_ANYWHERE]
 BAD += [(TEXT, {"prompt": prompt}) for prompt in BAD_PROMPTS]
 BAD += [(CHAT, {"messages": messages}) for messages in BAD_MESSAGES]
@@ -116,6 +117,7 @@ BAD += [
     (CHAT, {"tools": [{"function": {"name": "f\n"}}]}),
     (CHAT, {"tools": [{"type": "custom", "custom": {"name": "f"}}]}),
     (CHAT, {"tool_choice": {"type": "function", "function": {"name": "g"}}, "tools": [TOOL]}),
+    (CHAT, {"tool_choice": {"type": "allowed_tools", "allowed_tools": TOO_MANY}, "tools": [TOOL]}),
     (CHAT, {"chat_template_kwargs": {"tools": []}}),
     (CHAT, {"top_logprobs": 2}),
     (CHAT, {"top_logprobs": 21, "logprobs": True}),
@@ -196,6 +198,17 @@ def test_wrong_routes_models_and_sizes(server):
     check_refusal(server.get(TEXT), 405, None)
     check_refusal(server.get("/v1/models/other"), 404, "model")
     check_refusal(server.post(TEXT, b" " * (MAX_BODY_BYTES + 1)), 413, None)
+
+
+def test_a_wrong_route_is_refused_in_the_shape_of_its_dialect(server):
+    for path, status, kind in [
+        ("/v1/messages", 405, "invalid_request_error"),
+        ("/v1/messages/count_tokens", 405, "invalid_request_error"),
+        ("/v1/messages/batches", 404, "not_found_error"),
+    ]:
+        got, reply = server.get(path)
+        assert (got, reply["type"], reply["error"]["type"]) == (status, "error", kind)
+    check_refusal(server.get("/v1/messages2"), 404, None)
 
 
 def test_the_sdk_raises_before_a_stream_starts(server):

@@ -136,6 +136,12 @@ def test_no_model():
     assert "No MODEL is given" in refusal(None)
 
 
+@pytest.mark.parametrize("flag", ["--api-key", "--served-model-name", "--allowed-origins"])
+def test_a_model_that_a_list_has_swallowed(tiny, flag):
+    message = refusal(None, flag, "secret", tiny)
+    assert f"Put it first: {flag} takes" in message and "secret" not in message
+
+
 @pytest.mark.parametrize(
     ("flags", "env", "expected"),
     [
@@ -143,6 +149,8 @@ def test_no_model():
         (("--api-key", "k", "--admin-key", "k"), {}, "also an API key"),
         (("--api-key-file", "/no/such/keys.toml"), {}, "keys.toml"),
         (("--allowed-origins", "localhost:3000"), {}, "not an origin"),
+        (("--allowed-origins", "[http://localhost:3000]"), {}, "not an origin"),
+        (("--trust-remote-code",), {}, "never runs a checkpoint's code"),
         (("--otlp-traces-endpoint", "grpc://localhost:4317"), {}, "gRPC is not supported"),
     ],
 )

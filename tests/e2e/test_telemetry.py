@@ -1,6 +1,7 @@
 """Request ids, logs, and spans as a real OTLP collector would get them."""
 
 import json
+import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -65,6 +66,32 @@ def test_every_log_line_is_json_and_none_has_the_prompt(traced):
     expected = {"host": "gateway", "route": "/v1/completions", "status": 200, "completion_tokens": 12}
     assert expected.items() <= line.items()
     assert "private" not in traced.log()
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        b"Authorization: Bearer private\x01\r\n\r\n",
+        b"Authorization: Bearer private" + b"x" * 9000 + b"\r\n\r\n",
+        b'Transfer-Encoding: chunked\r\n\r\n{"prompt": "private"}\r\n',
+        b'Content-Encoding: gzip\r\nContent-Length: 21\r\n\r\n{"prompt": "private"}',
+    ],
+    ids=["header", "long header", "chunk", "gzip"],
+)
+def test_malformed_http_is_logged_without_its_bytes(traced, rest):
+    before = traced.log().count("not valid HTTP")
+    with socket.create_connection(("127.0.0.1", int(traced.url.rpartition(":")[2]))) as connection:
+        connection.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: x\r\n" + rest)
+        assert b" 400 " in connection.recv(100)
+        wait_until(lambda: traced.log().count("not valid HTTP") > before)
+    assert "private" not in traced.log() and "Traceback" not in traced.log()
+
+
+def test_vllms_flags_turn_the_logs_off(tiny):
+    flags = ("--enable-log-requests", "--disable-log-requests", "--disable-uvicorn-access-log")
+    with Server(tiny, *flags, "--threads", 1) as server:
+        request_id = send(server, body())
+        assert server.get("/health")[0] == 200 and request_id not in server.log()
 
 
 def test_prompts_are_logged_on_request_as_one_line(tiny):

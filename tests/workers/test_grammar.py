@@ -137,3 +137,13 @@ def test_a_grammar_that_would_end_the_process_is_an_error(tiny):
     with pytest.raises(GrammarError, match="missing"):
         compiler.compile("start: missing")
     assert compiler.compile('start: "a"').matcher.compute_ff_bytes() == b"a"
+
+
+def test_a_trial_is_abandoned_when_the_worker_is_gone(tiny):
+    compiler = GrammarCompiler(read_checkpoint(tiny))
+    compiler.compile('start: "a"')
+    slow = "start: " + " ".join(f'"a{i}"?' for i in range(30_000))  # left to run, it ends by a signal
+    with compiler._trials as trials:
+        trials.stdin.write(json.dumps(slow).encode() + b"\n")
+        trials.stdin.close()
+        assert (trials.stdout.read(), trials.wait()) == (b"", 0)
