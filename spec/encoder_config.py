@@ -1,7 +1,7 @@
 """What makes an encoder's output one vector: `config.json`, and the files of sentence-transformers."""
 
 from pathlib import Path, PurePosixPath
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 
@@ -56,12 +56,15 @@ def encoder_file_names(folder: Path) -> list[str]:
     return [_MODULES_FILE, _INPUT_FILE, _SETTINGS_FILE, *pooling]
 
 
+def lowers_case(folder: Path) -> bool:
+    """Whether sentence-transformers puts a text in lower case, whatever its tokenizer does."""
+    return bool(read_json_object(folder / _INPUT_FILE, optional=True).get("do_lower_case"))
+
+
 def read_encoder_config(folder: Path, config: ModelConfig) -> EncoderConfig:
     raw = read_json_object(folder / "config.json")
     inputs = read_json_object(folder / _INPUT_FILE, optional=True)
     try:
-        if inputs.get("do_lower_case"):
-            _check_lower_case(folder)
         # RoBERTa keeps the rows up to its padding token's id for padding.
         first_position = 0 if config.family == "bert" else raw.get("pad_token_id", 1) + 1
         positions = config.max_position_embeddings - first_position
@@ -140,16 +143,3 @@ def _check_classifier(folder: Path, raw: Json) -> None:
             f"{folder} passes its score through {activation}, which Greenroom does not support.",
             "Use a cross-encoder whose activation is Sigmoid or Identity.",
         )
-
-
-def _check_lower_case(folder: Path) -> None:
-    if not _lowers_case(read_json_object(folder / "tokenizer.json").get("normalizer") or {}):
-        raise SetupError(
-            f"{folder / _INPUT_FILE} sets do_lower_case, but the tokenizer keeps case.",
-            "Load the model with sentence-transformers and save it again, which puts that in tokenizer.json.",
-        )
-
-
-def _lowers_case(normalizer: dict[str, Any]) -> bool:
-    own = normalizer.get("type") == "Lowercase" or normalizer.get("lowercase")
-    return bool(own) or any(map(_lowers_case, normalizer.get("normalizers", ())))

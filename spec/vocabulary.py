@@ -6,9 +6,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tokenizers import AddedToken, Tokenizer
+from tokenizers import AddedToken, Tokenizer, normalizers
 
 from greenroom.spec.checkpoint import Checkpoint
+from greenroom.spec.encoder_config import lowers_case
 from greenroom.spec.errors import SetupError
 from greenroom.spec.gguf_vocabulary import read_gguf_tokenizer
 from greenroom.spec.text_files import read_json_object, read_text
@@ -155,6 +156,9 @@ def _load_folder(folder: Path) -> Vocabulary:
         tokenizer = Tokenizer.from_str(text)
     except Exception as error:  # the library raises nothing narrower
         raise SetupError(f"{path} is not a usable tokenizer: {error}.", cure) from None
+    if lowers_case(folder):
+        own = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
+        tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own])
     config = read_json_object(folder / "tokenizer_config.json", optional=True)
     declared = read_json_object(folder / "special_tokens_map.json", optional=True) | config
     named = {

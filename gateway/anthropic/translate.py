@@ -23,6 +23,7 @@ from greenroom.gateway.anthropic.requests import (
 )
 from greenroom.gateway.anthropic.signatures import omitted_thinking
 from greenroom.gateway.errors import Json
+from greenroom.gateway.objects import read_object
 from greenroom.gateway.openai import requests as chat
 from greenroom.gateway.openai.translate import chat_request
 from greenroom.spec.checkpoint import GenerationDefaults
@@ -154,10 +155,7 @@ def _tools(given: list[Json]) -> Iterator[chat.Tool]:
     for index, raw in enumerate(given):
         if _is_anthropic_tool(raw):
             continue
-        try:
-            tool = msgspec.convert(raw, Tool)
-        except msgspec.ValidationError as error:
-            raise RequestError(f"`tools[{index}]` is not valid: {error!s:.200}.", "tools") from None
+        tool: Tool = read_object(raw, Tool, f"tools[{index}]")
         examples = (
             f"Example input: {msgspec.json.encode(one).decode()}" for one in tool.input_examples or ()
         )

@@ -1,6 +1,5 @@
 """The body of /v1/responses, and the items and tools inside it."""
 
-import re
 from typing import Annotated, Any, ClassVar, Literal
 
 import msgspec
@@ -21,18 +20,6 @@ from greenroom.gateway.openai.requests import (
     StructuredOutputs,
     ToolName,
 )
-from greenroom.spec.errors import RequestError
-
-
-def read_object(given: Json, kind: Any, place: str) -> Any:
-    """For an object that the body cannot type, because its `type` may be absent or one of an open set."""
-    try:
-        return msgspec.convert({name: value for name, value in given.items() if value is not None}, kind)
-    except msgspec.ValidationError as error:
-        problem, _, inner = str(error).partition(" - at `$")
-        message = f"`{place}{inner.rstrip('`')[:200]}` is not valid: {problem[:200]}."
-        raise RequestError(message, re.split(r"\W", place)[0]) from None
-
 
 # Input items
 

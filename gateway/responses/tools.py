@@ -8,6 +8,7 @@ import msgspec
 
 from greenroom.gateway.bodies import MAX_BODY_BYTES
 from greenroom.gateway.errors import Json
+from greenroom.gateway.objects import read_object
 from greenroom.gateway.openai import requests as chat
 from greenroom.gateway.responses.requests import (
     ChosenTool,
@@ -16,7 +17,6 @@ from greenroom.gateway.responses.requests import (
     Grammar,
     Namespace,
     ToolSubset,
-    read_object,
 )
 from greenroom.spec.errors import RequestError
 

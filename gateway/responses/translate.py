@@ -6,6 +6,7 @@ from itertools import groupby
 from msgspec.structs import replace
 
 from greenroom.gateway.errors import Json
+from greenroom.gateway.objects import read_object
 from greenroom.gateway.openai.chat_prompt import text_of
 from greenroom.gateway.openai.requests import (
     MAX_MESSAGES,
@@ -29,7 +30,6 @@ from greenroom.gateway.responses.requests import (
     ResponseBody,
     SharedWithChat,
     TextFormat,
-    read_object,
 )
 from greenroom.gateway.responses.tools import Toolbox, custom_arguments, flat_name
 from greenroom.spec.errors import RequestError

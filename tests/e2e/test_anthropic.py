@@ -7,7 +7,8 @@ import pydantic
 import pytest
 from anthropic.types import Message
 
-from support.server import PATIENCE_S, Server
+from support.server import PATIENCE_S
+from support.two_tenants import serve_two_tenants
 
 HELLO = [{"role": "user", "content": "Hello"}]
 GREEDY = {"model": "tiny", "extra_body": {"temperature": 0}}
@@ -30,14 +31,7 @@ class Trip(pydantic.BaseModel):
 
 @pytest.fixture(scope="module")
 def server(tiny, tmp_path_factory):
-    """The tests' own clients have the key "unused"."""
-    keys = tmp_path_factory.mktemp("keys") / "keys.toml"
-    keys.write_text('version = 1\n[tenants.own]\nkeys = "unused"\n[tenants.other]\nkeys = "other"\n')
-    keys.chmod(0o600)
-    flags = ("--served-model-name", "tiny", "--kv-cache-size", "64MB", "--threads", 1)
-    with Server(tiny, "--api-key-file", keys, "--max-model-len", CONTEXT, *flags) as running:
-        yield running
-        assert "Traceback" not in running.log()
+    yield from serve_two_tenants(tiny, tmp_path_factory, "--max-model-len", CONTEXT)
 
 
 @pytest.fixture(scope="module")

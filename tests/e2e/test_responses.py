@@ -8,7 +8,8 @@ import pydantic
 import pytest
 from openai.types.responses import Response
 
-from support.server import PATIENCE_S, Server
+from support.server import PATIENCE_S
+from support.two_tenants import serve_two_tenants
 
 SHORT = {"model": "tiny", "temperature": 0, "max_output_tokens": 12}
 ROOMY = SHORT | {"max_output_tokens": 300}
@@ -28,14 +29,7 @@ class Trip(pydantic.BaseModel):
 
 @pytest.fixture(scope="module")
 def server(tiny, tmp_path_factory):
-    """The tests' own client has the key "unused"."""
-    keys = tmp_path_factory.mktemp("keys") / "keys.toml"
-    keys.write_text('version = 1\n[tenants.own]\nkeys = "unused"\n[tenants.other]\nkeys = "other"\n')
-    keys.chmod(0o600)
-    flags = ("--served-model-name", "tiny", "--kv-cache-size", "64MB", "--threads", 1)
-    with Server(tiny, "--api-key-file", keys, *flags) as running:
-        yield running
-        assert "Traceback" not in running.log()
+    yield from serve_two_tenants(tiny, tmp_path_factory)
 
 
 @pytest.fixture

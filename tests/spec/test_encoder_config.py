@@ -1,11 +1,13 @@
 """Reading an encoder's description, and refusing what would give other vectors than its makers'."""
 
 import pytest
+from tokenizers import Tokenizer, models, normalizers
 
 from greenroom.spec.checkpoint import read_model_config
 from greenroom.spec.encoder_config import read_encoder_config
 from greenroom.spec.errors import SetupError
-from support.encoders import SHAPE, write_json, write_modules, write_tokenizer
+from greenroom.spec.vocabulary import load_vocabulary
+from support.encoders import SHAPE, write_json, write_modules
 
 CONFIG = SHAPE | {"model_type": "bert", "vocab_size": 100, "max_position_embeddings": 512}
 CLASSIFIER = {"architectures": ["BertForSequenceClassification"], "id2label": {"0": "LABEL_0"}}
@@ -78,10 +80,11 @@ def test_a_damaged_list_of_modules_is_refused(tmp_path, modules):
         read(tmp_path)
 
 
-def test_lower_case_must_be_the_tokenizers_doing(tmp_path):
-    write_json(tmp_path / "sentence_bert_config.json", {"do_lower_case": True})
-    write_tokenizer(tmp_path)
+@pytest.mark.parametrize("lowers", [False, True])
+def test_lower_case_is_applied_where_the_tokenizer_keeps_case(tmp_path, lowers):
+    write_json(tmp_path / "sentence_bert_config.json", {"do_lower_case": lowers})
+    tokenizer = Tokenizer(models.WordLevel({"A": 0, "a": 1}, "A"))
+    tokenizer.normalizer = normalizers.Strip()
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
     assert read(tmp_path).pooling == "mean"
-    write_json(tmp_path / "tokenizer.json", {"normalizer": {"type": "BertNormalizer", "lowercase": False}})
-    with pytest.raises(SetupError, match="do_lower_case"):
-        read(tmp_path)
+    assert [load_vocabulary(tmp_path).encode(text, False) for text in (" A", " a")] == [[int(lowers)], [1]]

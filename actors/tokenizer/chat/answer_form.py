@@ -12,6 +12,7 @@ class AnswerForm:
     reasoning_begun: bool = False  # by the prompt
     tools: ToolFormat | None = None
     tool_names: frozenset[str] = frozenset()
+    only_calls: bool = False  # so what is not a call is one that was cut off, and is no text
     constrained: bool = False  # its text obeys a constraint, so none of it may be trimmed or read as a call
     # The markers that are tokens. Only the token is then the marker, and the same text spelt out is text.
     marker_ids: Mapping[str, int] = field(default_factory=dict)

@@ -18,6 +18,8 @@ from greenroom.spec.vocabulary import Vocabulary
 _SEAM = str(10**19 + secrets.randbelow(10**19))  # digits, which no filter of a template changes
 _ALIAS = f"x{secrets.token_hex(12)}x"
 
+_CUT_AT = re.compile(r"""(?:replace|split)\(\s*["'](.)""")  # the start of text that a template takes out
+
 
 def without_seams(text: str) -> str:
     return text.replace(_SEAM, "")
@@ -40,6 +42,9 @@ class ControlTokens:
         self._starts = {
             text[:end] for text in self._ids if not text[0].isalnum() for end in range(1, len(text))
         }
+        cuts = "".join(_CUT_AT.findall(template)).replace("\\", "\\\n\r\t")  # it may be an escape
+        self._before_cut = re.compile(f"(?={_any_of(self._starts)}{_any_of(set(cuts))}).", re.DOTALL)
+        self._may_be_cut = bool(cuts and self._starts)
         self._longest = max(map(len, self._ids), default=0)
 
     def shield(self, value: Any, spared: Set[str] = frozenset()) -> Any:
@@ -52,6 +57,11 @@ class ControlTokens:
             return value
         if self._whole.search(value):
             value = self._first_character.sub(lambda m: m[0] if m[1] in spared else m[0] + _SEAM, value)
+        if self._may_be_cut:  # taking `/think` out of `<|im_/thinkend|>` would make a token
+            kept = tuple(spared)
+            value = self._before_cut.sub(
+                lambda m: m[0] if m.string.startswith(kept, m.start()) else m[0] + _SEAM, value
+            )
         # The template may trim this string and join it to another, which would complete a token.
         trimmed = value.rstrip()
         if any(

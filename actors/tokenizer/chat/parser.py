@@ -1,6 +1,7 @@
 """Splits a chat answer, as it arrives, into reasoning, text and tool calls."""
 
 from functools import partial
+from itertools import groupby
 from typing import Literal
 
 import msgspec
@@ -31,17 +32,21 @@ class AnswerParser:
         next(self._reading, None)
 
     def take_parts(self) -> list[Part]:
-        parts, self._parts = self._parts, []
+        pieces, self._parts = self._parts, []
+        parts: list[Part] = []
+        for kind, run in groupby(pieces, lambda piece: piece.kind):
+            texts = [piece.text for piece in run]
+            parts += (Part(kind, text) for text in (texts if kind == "call" else ["".join(texts)]))
         return parts
 
     def _emit(self, kind: Literal["reasoning", "text", "arguments"], text: str) -> None:
         if text:
-            earlier = self._parts.pop().text if self._parts and self._parts[-1].kind == kind else ""
-            self._parts.append(Part(kind, earlier + unflagged(text)))
+            self._parts.append(Part(kind, unflagged(text)))
 
     def _emit_text(self, text: str) -> None:
-        self._has_text = True
-        self._emit("text", text)
+        if not self._form.only_calls:
+            self._has_text = True
+            self._emit("text", text)
 
     def _announce(self, name: str) -> None:
         """From here on, it is a call whatever follows."""
@@ -104,19 +109,21 @@ class AnswerParser:
     def _calls(self, format: ToolFormat, is_bare: bool = False) -> Reading[bool]:
         """Reads on from the opening. Returns whether there was a call, and if not has read nothing."""
         reader, before = self._reader, self._num_calls
-        lead = format.after_opening
+        lead, reader.ran_out = format.after_opening, False
         while (yield from self._expect(lead)) and (yield from self._body(format, is_bare)):
             yield from self._expect(format.call_end)
             reader.commit()
             lead = format.separator + format.call_begin
-        reader.position = 0
+        reader.rewind()
         if self._num_calls == before:
             return False
         yield from self._expect(format.end)
+        if reader.ran_out:  # inside a closing marker, or before the next call had a name
+            yield from reader.pass_on_rest(lambda _: None)
         reader.commit()
         yield from reader.spaces()
         if self._has_text and (yield from reader.peek()):
-            reader.position = 0  # it may part this text from more
+            reader.rewind()  # it may part this text from more
         reader.commit()
         return True
 
@@ -161,7 +168,7 @@ class AnswerParser:
         closed = yield from self._expect("}")
         if streamed:
             if not closed:
-                reader.position = 0
+                reader.rewind()
             return True
         name = self._name(members, is_bare)
         if not (closed and name) or (

@@ -18,7 +18,9 @@ _FLAGGED = f"{chr(_FLAG)}-{chr(_FLAG + 127)}"
 _NAME = re.compile(f"[^{SPACE}<\\[{{{_FLAGGED}]*")
 _SCALAR = re.compile(r"[\w.+-]*")
 _IN_STRING = re.compile(r'["\\]')
-_OUTSIDE_STRINGS = re.compile(f'["{{}}\\[\\]<`{_FLAGGED}]')
+# A stray backslash ends a value. Otherwise every opening in one long string could be read to its end.
+_OUTSIDE_STRINGS = re.compile(f'["{{}}\\[\\]<`\\\\{_FLAGGED}]')
+_DEEPEST = 64  # of a value that may be read again. An opening such as `[TOOL_CALLS][{` could nest for ever
 
 
 def flagged(marker: str) -> str:
@@ -34,26 +36,38 @@ class Reader:
     def __init__(self) -> None:
         self.ended = False
         self.position = 0  # set it back to read again what has not been committed
+        self.ran_out = False  # the text ended where more of what was being read could have followed
         self._text = ""
+        self._committed = 0
 
     def add(self, text: str) -> None:
         self._text += text
 
     def commit(self) -> str:
         """What was read since the last commit, which can now not be read again."""
-        read, self._text, self.position = self._text[: self.position], self._text[self.position :], 0
+        read = self._text[self._committed : self.position]
+        if 2 * self.position >= len(self._text):  # so that a long rest is not copied for every word
+            self._text, self.position = self._text[self.position :], 0
+        self._committed = self.position
         return read
+
+    def rewind(self) -> None:
+        self.position = self._committed
 
     def peek(self) -> Reading[str]:
         """The next character, or nothing at the end."""
         while self.position == len(self._text) and not self.ended:
             yield
+        self.ran_out |= self.position == len(self._text)
         return self._text[self.position : self.position + 1]
 
     def take(self, literal: str) -> Reading[bool]:
         """Reads the literal if it is next."""
         while (ahead := self._text[self.position : self.position + len(literal)]) != literal:
-            if self.ended or not literal.startswith(ahead):
+            if not literal.startswith(ahead):
+                return False
+            if self.ended:
+                self.ran_out = True
                 return False
             yield
         self.position += len(literal)
@@ -78,6 +92,7 @@ class Reader:
             assert run is not None  # it matches nothing at least
             self.position = run.end()
             if self.position < len(self._text) or self.ended:
+                self.ran_out |= self.position == len(self._text)
                 return self._text[start : self.position]
             yield
 
@@ -93,7 +108,7 @@ class Reader:
         while True:
             yield from self.spaces()
             if (found := (yield from self.take_any(literals))) or not (yield from self.peek()):
-                self.position = 0
+                self.rewind()
                 return found
             run = harmless.match(self._text, self.position + 1)
             assert run is not None
@@ -109,12 +124,12 @@ class Reader:
         if (yield from self.peek()) not in ('"', "{", "["):
             return (yield from self._run(_SCALAR)) or None
         depth, in_string, escaped, closed = 0, False, False, False
-        while not closed and (yield from self.peek()):
+        while not closed and (emit or depth <= _DEEPEST) and (yield from self.peek()):
             if escaped:
                 self.position, escaped = self.position + 1, False
             elif found := (_IN_STRING if in_string else _OUTSIDE_STRINGS).search(self._text, self.position):
                 self.position = found.start()
-                if found[0] not in '"\\{}[]':  # a marker, where the value should have closed
+                if not in_string and found[0] not in '"{}[]':  # the value should have closed by here
                     break
                 self.position += 1
                 escaped, in_string = found[0] == "\\", in_string != (found[0] == '"')

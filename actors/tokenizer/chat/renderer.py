@@ -68,6 +68,7 @@ class ChatRenderer:
             tool_names=frozenset(t["function"]["name"] for t in json.loads(use.definitions))
             if use
             else frozenset(),
+            only_calls=use is not None and use.choice == "required",
             constrained=constrained,
             marker_ids={marker: self._added_ids[marker] for marker in markers if marker in self._added_ids},
         )

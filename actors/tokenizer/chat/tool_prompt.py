@@ -50,7 +50,7 @@ class ToolPrompter:
 
     def variables(self, messages: list[Json], tools: list[Json]) -> Json:
         """The template's `messages`, and its `tools` if it takes them."""
-        adapted: list[Json] = []
+        runs: list[list[Json]] = []  # each becomes one message, since roles must alternate
         follows_result = False
         for message in messages:
             is_result = message["role"] == "tool"
@@ -58,10 +58,11 @@ class ToolPrompter:
                 message = self._result(message)
             elif message.get("tool_calls"):
                 message = self._calls(message)
-            if follows_result and adapted[-1]["role"] == message["role"] == "user":  # roles must alternate
-                message = message | {"content": f"{adapted.pop()['content']}\n{message['content']}"}
-            adapted.append(message)
+            if not (follows_result and runs[-1][-1]["role"] == message["role"] == "user"):
+                runs.append([])
+            runs[-1].append(message)
             follows_result = is_result
+        adapted = [run[-1] | {"content": "\n".join(each["content"] for each in run)} for run in runs]
         if not tools:
             return {"messages": adapted}
         if self._takes_tools:

@@ -4,6 +4,8 @@ import json
 import re
 from typing import Any
 
+import msgspec
+
 from greenroom.actors.tokenizer.grammar.schema import enforceable
 from greenroom.spec.errors import RequestError
 from greenroom.transport.messages import Constraint
@@ -13,9 +15,11 @@ MAX_GBNF_CHARACTERS = 1 << 16
 MAX_GBNF_RULES = 500
 
 _GBNF_ROOT = re.compile(r"^[ \t]*root\s*::=", re.MULTILINE)
-# The sampler would not see these, and tokens once sent cannot be taken back.
-_UNSUPPORTED_OPTION = re.compile(
-    r"^[ \t]*[?!]?[\w-]+ *\[[^\]\n]*\b(temperature|max_tokens|stop) *=", re.MULTILINE
+# What needs a check in Lark, after the strings, patterns, comments and tokens in which it would be mere text.
+_LARK_PART = re.compile(
+    r"""  "(?:\\.|[^"\\])*+"?  |  (?:\#|//)[^\n]*  |  /(?:\\.|[^/\\])*+/?  |  <[^<>\s]+>
+        |  \b(?P<option>temperature|max_tokens|stop)[ \t]*=  |  (?P<json>%json)\s*  """,
+    re.VERBOSE | re.DOTALL,
 )
 
 
@@ -48,15 +52,30 @@ def _regex(pattern: str, field: str) -> str:
 
     if (len(pattern) - len(pattern.rstrip("\\"))) % 2:  # regex_to_lark would drop it
         raise RequestError(f"`{field}` has a pattern that ends in a lone backslash.", field)
-    return f"/{regex_to_lark(pattern)}/" if pattern else quoted("")
+    return f"/{regex_to_lark(pattern, use_ascii='d')}/" if pattern else quoted("")
 
 
 def _checked_lark(source: str, field: str) -> str:
     if source.lstrip()[:1] in ("", "{"):  # llguidance would take JSON for a list of grammars
         raise RequestError(f"`{field}` has a grammar that is neither Lark nor GBNF.", field)
-    if found := _UNSUPPORTED_OPTION.search(source):
-        raise RequestError(f"`{field}` has the rule option `{found[1]}`, which is not supported.", field)
-    return source
+    pieces, position = [], 0
+    while found := _LARK_PART.search(source, position):
+        if option := found["option"]:  # the sampler would not see it, and tokens sent cannot be taken back
+            raise RequestError(f"`{field}` has the rule option `{option}`, which is not supported.", field)
+        text, end = _inline_schema(source, found.end(), field) if found["json"] else (found[0], found.end())
+        pieces += [source[position : found.start()], text]
+        position = end
+    return "".join(pieces) + source[position:]
+
+
+def _inline_schema(source: str, start: int, field: str) -> tuple[str, int]:
+    """The rule for the schema that follows a `%json`, and where that schema ends."""
+    try:
+        end = json.JSONDecoder().raw_decode(source, start)[1]
+        # msgspec is the stricter: it refuses half a surrogate pair, which no message could carry.
+        return json_rule(msgspec.json.decode(source[start:end], type=dict[str, Any]), field), end
+    except (ValueError, msgspec.DecodeError, RecursionError) as error:
+        raise RequestError(f"`{field}` has a `%json` with no usable schema: {error!s:.200}", field) from None
 
 
 def _from_gbnf(source: str, field: str) -> str:

@@ -49,7 +49,7 @@ def _properties(schema: Schema) -> Schema:
 
 
 def _requires(schema: Schema, name: str) -> bool:
-    return isinstance(required := schema.get("required"), list) and name in required
+    return isinstance(required := schema.get("required"), list) and name in required[:_MOST_TRIED]
 
 
 def _tells_apart(name: str, objects: list[Schema]) -> bool:

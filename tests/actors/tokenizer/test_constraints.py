@@ -57,11 +57,16 @@ AWKWARD = ['a"b', "a", "a\\", "/", "\n", "é😀\x7f", "", '" | /.*/ | "']
         ),
         ({"json": {"type": "string", "nullable": True, "x-note": 1}}, ['"a"', "null"], ["1"]),
         ({"json": {"enum": [{"title": "}\n%"}]}}, ['{"title": "}\\n%"}'], ["{}"]),
-        ({"regex": r"\d+/x\.\r?" + "\n?"}, ["12/x.", "1/x.\r\n"], ["12/xy", "/x."]),
+        ({"regex": r"\d+/x\.\r?" + "\n?"}, ["12/x.", "1/x.\r\n"], ["12/xy", "/x.", "\u0663/x."]),
         ({"regex": "a/ | /b"}, ["a/ ", " /b"], ["a", "b"]),
         ({"regex": ""}, [""], ["a"]),
         ({"choice": AWKWARD}, AWKWARD, ["b", "aa"]),
         ({"grammar": 'start: "(" start ")" | N // a comment\nN: /[0-9]/'}, ["((1))"], ["(1"]),
+        (
+            {"grammar": 'start: "%json stop=" /%json|"/ value // %json\nvalue: %json {"type": "array"}'},
+            ['%json stop="[ 1]', "%json stop=%json[]"],
+            ['%json stop="[  1]', '%json stop="1'],
+        ),
         ({"grammar": 'root ::= word ("," word)*\nword ::= [a-c]+'}, ["ab,c"], ["ab,", "d"]),
     ],
 )
@@ -135,6 +140,10 @@ def test_whitespace_is_bounded_everywhere(model, in_a_call):
         ({"grammar": 'root ::= "a"\n' * 501}, "500 rules"),
         ({"grammar": '{"grammars": []}'}, "neither"),
         ({"grammar": "start: a\na[temperature=2]: /a/"}, "temperature"),
+        ({"grammar": 'start: %lark { start[suffix="]", max_tokens=2]: /a/ }'}, "max_tokens"),
+        ({"grammar": 'start: %json {"minLenght": 2}'}, "minLenght"),
+        ({"grammar": r'start: %json {"properties": {"\ud800": {"not": {}}}}'}, "no usable schema"),
+        ({"grammar": "start: %json " + '{"items":' * 5000}, "no usable schema"),
     ],
 )
 def test_what_cannot_be_enforced_is_refused(model, constraint, named):

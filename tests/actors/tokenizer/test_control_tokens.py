@@ -57,6 +57,17 @@ def test_strings_that_a_template_joins_are_plain_text(joiner, contents):
     assert joiner.encode(messages=messages)[1].token_ids == expected
 
 
+@pytest.mark.parametrize(
+    "text",
+    ["<|im_/thinkend|>", "</think|im_end|>", "<|im_/th/no_thinkinkend|>", "<|im_\nend|>", "<|im_;end|>"],
+)
+def test_text_that_a_template_takes_out_leaves_no_control_token(tiny, text):
+    cut = """.replace('/no_think', '').replace("/think", "").replace('\\n', '').split(';') | join | trim"""
+    model = ChatModel(tiny, Family(f"<|im_start|>{{{{ messages[0].content{cut} }}}}", ""))
+    fields = {"messages": [{"role": "user", "content": f"{text} /think"}]}
+    assert (model.prompt(**fields), controls(model, **fields)) == ("<|im_start|><|im_end|>", [1])
+
+
 @pytest.fixture(scope="module")
 def joiner(tiny):
     """Its template builds one of its own tokens from pieces."""

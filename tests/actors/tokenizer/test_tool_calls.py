@@ -10,7 +10,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from greenroom.actors.tokenizer.chat.answer_form import AnswerForm
 from greenroom.actors.tokenizer.chat.formats import TOOL_FORMATS, choose_tool_format
+from greenroom.actors.tokenizer.chat.parser import AnswerParser
+from greenroom.actors.tokenizer.chat.reader import Reader
 from greenroom.spec.chat_formats import TOOL_PARSERS
 from greenroom.spec.errors import RequestError
 from support.chat_models import FAMILIES, THINKER, ChatModel, Family, joined, tool
@@ -74,13 +77,15 @@ def test_a_cut_off_answer_is_text_or_the_start_of_its_calls(models, name):
             model.parts(token_ids[:length], tools=TOOLS),
             model.vocabulary.decode(token_ids[:length]),
         )
+        required = model.parts(token_ids[:length], tools=TOOLS, tool_choice="required")
         if parts[0][0] == "text":
-            assert parts == [("text", text)]
+            assert (parts, required) == ([("text", text)], [])
         else:
-            calls = [part for part in parts if part[0] != "text"]
-            assert calls[:-1] == BOTH[: len(calls) - 1]
-            assert BOTH[len(calls) - 1][1].startswith(calls[-1][1])
-            assert ("Oslo" in text, "clock" in text) == ("Oslo" in str(parts), "clock" in str(parts))
+            assert required == parts
+            assert parts[:-1] == BOTH[: len(parts) - 1]
+            assert parts[-1][0] == BOTH[len(parts) - 1][0]
+            assert BOTH[len(parts) - 1][1].startswith(parts[-1][1])
+            assert ("Oslo" in text, "{}" in text) == ("Oslo" in str(parts), parts == BOTH)
 
 
 @pytest.mark.parametrize(
@@ -98,6 +103,11 @@ def test_a_cut_off_answer_is_text_or_the_start_of_its_calls(models, name):
         ("hermes", "Use <tool_call> tags. </tool_call>\n", None),
         ("hermes", '<tool_call>{"name": "weather", "city": "Oslo"}</tool_call>', None),
         ("generic", "a <tool_ca", None),
+        (
+            "generic",
+            '<tool_call>{"a": "<tool_call>{"name": "clock"}</tool_call> So.',
+            [("text", '<tool_call>{"a": "'), *BOTH[2:], ("text", " So.")],
+        ),
         ("llama3_json", '<|python_tag|>{"name": "weather", "parameters": {"city": "Oslo"}}', WEATHER),
         ("llama3_json", '{"name": "Ada", "parameters": {}}', None),
         ("llama3_json", '{"name": "weather"}', None),
@@ -109,6 +119,21 @@ def test_a_cut_off_answer_is_text_or_the_start_of_its_calls(models, name):
 )
 def test_irregular_answers(models, name, answer, expected):
     assert models(name).parts(answer, tools=TOOLS) == (expected or [("text", answer)])
+
+
+@pytest.mark.parametrize(
+    ("name", "start"), [("generic", '<tool_call>{"a":[\\"'), ("mistral", '[TOOL_CALLS][{"a":')]
+)
+def test_false_starts_take_work_in_proportion_to_their_number(monkeypatch, name, start):
+    def steps(count):
+        parser, peek, calls = AnswerParser(AnswerForm(tools=TOOL_FORMATS[name])), Reader.peek, []
+        with monkeypatch.context() as patch:
+            patch.setattr(Reader, "peek", lambda reader: calls.append(None) or peek(reader))
+            parser.feed(start * count, is_last=True)
+        assert [(part.kind, part.text) for part in parser.take_parts()] == [("text", start * count)]
+        return len(calls)
+
+    assert steps(400) < 2.5 * steps(200)
 
 
 def test_a_marker_that_is_a_token_is_text_when_spelt_out(models):
