@@ -1,7 +1,9 @@
 """Serve models over OpenAI's and Anthropic's APIs."""
 
 import argparse
+import contextlib
 import errno
+import resource
 import socket
 from pathlib import Path
 
@@ -45,6 +47,7 @@ def run(arguments: argparse.Namespace) -> None:
     _check_cores(topology)
     flags = model_flags(arguments, topology)
     access, reports = access_options(arguments), telemetry(arguments)
+    _allow_many_connections()
     with _bind(arguments.host, arguments.port) as listener:
         models = served_models(flags)
         for name, model in models.items():
@@ -68,6 +71,13 @@ def _check_cores(topology: Topology) -> None:
                 f"Host {name!r} asks for the cores {sorted(missing)}, which this process may not use.",
                 f"Choose its `cores` from {sorted(allowed)}.",
             )
+
+
+def _allow_many_connections() -> None:
+    """Each is an open file, and the usual soft limit is 1,024."""
+    with contextlib.suppress(ValueError, OSError):
+        _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def _bind(host: str, port: int) -> socket.socket:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import partial
 
-from greenroom.spec.options import Deployment
+from greenroom.spec.options import Deployment, ServedModel
 from greenroom.transport.actor import Actor, PeerUp, Runtime
 from greenroom.transport.messages import (
     CacheInfo,
@@ -23,6 +23,7 @@ from greenroom.workers.startup import start_runner
 class Loaded:
     runner: Runner
     cache: CacheInfo
+    compiler: GrammarCompiler
 
 
 @dataclass(frozen=True)
@@ -31,23 +32,32 @@ class Compiled:
     grammar: Grammar
 
 
+def _load(model: ServedModel) -> Loaded:
+    runner, cache = start_runner(model.checkpoint, model.worker, model.batch)
+    runner.reports_forced_tokens = model.speculative != "off"
+    return Loaded(runner, cache, GrammarCompiler(model.checkpoint))
+
+
+def _compile(compiler: GrammarCompiler, request: CompileGrammar) -> Compiled | GrammarCompiled:
+    try:
+        return Compiled(request.number, compiler.compile(request.source))
+    except GrammarError as error:
+        return GrammarCompiled(request.number, str(error))
+
+
 class Worker(Actor):
     def __init__(self, runtime: Runtime, deployment: Deployment) -> None:
         super().__init__(runtime)
         self._scheduler = deployment.topology.peer(runtime.name, "scheduler")
-        model = deployment.model_of(runtime.name)
-        self._load = partial(start_runner, model.checkpoint, model.worker, model.batch)
-        self._compiler = GrammarCompiler(model.checkpoint)
-        self._speculates = model.speculative != "off"
+        self._served = deployment.model_of(runtime.name)
         self._model: Loaded | None = None
 
     async def start(self) -> None:
-        self.run_job(lambda: Loaded(*self._load()))
+        self.run_job(partial(_load, self._served))
 
     def handle(self, message: object) -> None:
         if isinstance(message, Loaded):
             self._model = message
-            message.runner.reports_forced_tokens = self._speculates
             self.ready()
         elif self._model:  # which it is by the time that any peer knows of this actor
             self._serve(self._model, message)
@@ -57,7 +67,7 @@ class Worker(Actor):
             case Step():
                 self.run_job(partial(model.runner.run, message), reply_to=self._scheduler)
             case CompileGrammar():
-                self.runtime.run_side_job(partial(self._compile, message))
+                self.runtime.run_side_job(partial(_compile, model.compiler, message))
             case Compiled(number, grammar):
                 model.runner.grammars[number] = grammar
                 self.send(self._scheduler, GrammarCompiled(number, None))
@@ -67,12 +77,6 @@ class Worker(Actor):
                 del model.runner.grammars[number]
             case PeerUp(self._scheduler):
                 self.send(self._scheduler, WorkerReady(model.cache))
-
-    def _compile(self, request: CompileGrammar) -> Compiled | GrammarCompiled:
-        try:
-            return Compiled(request.number, self._compiler.compile(request.source))
-        except GrammarError as error:
-            return GrammarCompiled(request.number, str(error))
 
     def progress(self) -> int | None:
         return self._model.runner.backend.progress() if self._model else None

@@ -5,7 +5,6 @@ stack, and a long run of optional items takes gigabytes. In the worker, either w
 """
 
 import contextlib
-import functools
 import math
 import os
 import resource
@@ -48,18 +47,23 @@ def _load_tokenizer(checkpoint: Checkpoint) -> LLTokenizer:
 
 
 class GrammarCompiler:
-    """Nothing is loaded or started before the first grammar. llguidance releases the GIL as it compiles."""
+    """Made before any stream starts: llguidance holds the GIL as it indexes the vocabulary."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
-        self._tokenizer = functools.cache(functools.partial(_load_tokenizer, checkpoint))
-        self._trials: subprocess.Popen[bytes] | None = None
+        self._trials: subprocess.Popen[bytes] | None = None  # started by the first grammar
+        self._tokenizer: LLTokenizer | str  # or why there is none, which only a grammar's sender need know
+        try:
+            self._tokenizer = _load_tokenizer(checkpoint)
+        except GrammarError as error:
+            self._tokenizer = str(error)
 
     def compile(self, source: str) -> Grammar:
-        tokenizer = self._tokenizer()
+        if isinstance(self._tokenizer, str):
+            raise GrammarError(self._tokenizer)
         if fault := self._try(source):
             raise GrammarError(fault)
-        return Grammar(tokenizer, self._checkpoint.config.vocab_size, source)
+        return Grammar(self._tokenizer, self._checkpoint.config.vocab_size, source)
 
     def _try(self, source: str) -> str:
         """What is wrong with the grammar, or nothing."""

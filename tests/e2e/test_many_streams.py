@@ -16,21 +16,21 @@ OPEN_FILES = 2 * NUM_STREAMS
 
 
 @pytest.fixture(scope="module")
-def enough_files():
-    """A common limit is 1,024. The server inherits the raised one."""
-    soft, hard = limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+def limit_files():
+    _, hard = limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     if hard != resource.RLIM_INFINITY and hard < OPEN_FILES:
         pytest.skip(f"needs {OPEN_FILES} open files, and the hard limit is {hard}")
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, OPEN_FILES), hard))
-    yield
+    yield lambda soft: resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
     resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
 @pytest.fixture(scope="module")
-def server(tiny, enough_files, tmp_path_factory):
+def server(tiny, limit_files, tmp_path_factory):
     """Its worker has a process of its own, which may be frozen for as long as a test needs."""
     topology = supervised(tmp_path_factory.mktemp("topology"), "split", hang_timeout_s=PATIENCE_S)
+    limit_files(NUM_STREAMS // 2)  # the server inherits this, and must raise it
     with Server(tiny, *topology, "--threads", 1, "--kv-cache-size", "64MB", "--no-access-log") as running:
+        limit_files(OPEN_FILES)
         yield running
         wait_until(lambda: load(running) == (0, 0))
         assert running.metric("vllm:kv_cache_usage_perc") == 0

@@ -1,6 +1,7 @@
 """The real scheduler and runner in one process, without actors."""
 
 from array import array
+from functools import cached_property
 
 import numpy as np
 
@@ -17,10 +18,13 @@ class Engine:
     def __init__(self, path, batch=None, backend_object=None, **options):
         self.batch = batch or BatchOptions()
         worker = WorkerOptions(**{"kv_cache_bytes": 64 << 20, "threads": 2} | options)
-        checkpoint = find_checkpoint(str(path))
-        self.runner, self.cache = start_runner(checkpoint, worker, self.batch, backend_object)
-        self.compiler = GrammarCompiler(checkpoint)
+        self.checkpoint = find_checkpoint(str(path))
+        self.runner, self.cache = start_runner(self.checkpoint, worker, self.batch, backend_object)
         self.scheduler = Scheduler(self.batch, self.cache)
+
+    @cached_property
+    def compiler(self):
+        return GrammarCompiler(self.checkpoint)
 
     def logits(self, tokens, chunk=100):
         """The logits at every position, computed `chunk` tokens at a time. It overwrites the cache."""
