@@ -42,8 +42,9 @@ class Operations:
         rows = []
         for name, actor in self._deployment.topology.actors.items():
             status = self.hosts.get(actor.host, HostStatus(0, "starting", None, 0))
-            model = None if actor.kind == "gateway" else self._deployment.model_of(name).names[0]
-            place = {"name": name, "kind": actor.kind, "model": model, "host": actor.host}
+            place = {"name": name, "kind": actor.kind, "host": actor.host}
+            if actor.model:  # as in the topology, where MODEL's actors have no such key
+                place["model"] = actor.model
             rows.append(place | {"pid": status.pid, "state": status.state, "restarts": status.restarts})
         return json_response(rows)
 

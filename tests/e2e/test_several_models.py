@@ -68,7 +68,7 @@ def test_a_wrong_model_is_named(several):
 
 def test_one_models_failure_leaves_the_others_streams_alone(several):
     def worker():
-        return next(row for row in several.actors() if (row["kind"], row["model"]) == ("worker", "small"))
+        return next(row for row in several.actors() if (row["kind"], row.get("model")) == ("worker", "small"))
 
     expected = answer(several, model="small")
     with endless_stream(several) as stream:
@@ -78,7 +78,7 @@ def test_one_models_failure_leaves_the_others_streams_alone(several):
         assert several.metric("vllm:request_success_total", finished_reason="abort") == 0
         assert all(b'"error"' not in stream.readline() for _ in range(2000))
     assert answer(several, model="small") == expected
-    assert {row["model"] for row in several.actors() if row["restarts"]} == {"small"}
+    assert {row.get("model") for row in several.actors() if row["restarts"]} == {"small"}
 
 
 def test_a_topology_of_models_alone_needs_no_model_argument(folder):
