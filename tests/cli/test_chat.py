@@ -21,10 +21,12 @@ SHORT = {"max_tokens": 12, "temperature": 0, "ignore_eos": True}
 HOSTILE = "\x1b]0;title\x07\x1b[2J\x9b1m\x08\r\u202e"
 SHOWN = r"\x1b]0;title\x07\x1b[2J\x9b1m\x08\u202e"
 UP, CTRL_A, CTRL_C, CTRL_D = "\x1b[A", "\x01", "\x03", "\x04"
-# Ctrl-C becomes a signal only for a process whose controlling terminal this is.
+# Ctrl-C becomes a signal only for a process whose controlling terminal this is. Tests that run as a
+# background job inherit that signal ignored.
 TAKE_TERMINAL = """
-import fcntl, os, sys, termios
+import fcntl, os, signal, sys, termios
 fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+signal.signal(signal.SIGINT, signal.SIG_DFL)
 os.execv(sys.argv[1], sys.argv[1:])
 """
 
