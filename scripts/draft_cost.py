@@ -12,8 +12,9 @@ import urllib.request
 
 from ratios import describe
 
-# Streams, pairs and tokens a stream. Many short pairs cancel the machine's drift best.
-LOADS = ((1, 120, 16), (16, 30, 20))
+# Streams, pairs and tokens a stream. Many short pairs cancel the machine's drift best, but only a
+# long answer has enough text of its own to draft from.
+LOADS = ((1, 120, 16), (16, 30, 20), (1, 60, 96))
 
 
 def seconds(url: str, body: dict[str, object]) -> float:
@@ -33,7 +34,7 @@ def main(speculating: str, plain: str) -> None:
             body |= {"ignore_eos": True, "repetition_penalty": 2}
             times = {url: seconds(url, body) for url in (speculating, plain)[:: 1 if pair % 2 else -1]}
             ratios.append(times[plain] / times[speculating])
-        print(f"{streams} streams: {describe(ratios, 'plain speed')}")
+        print(f"{streams} streams of {tokens} tokens: {describe(ratios, 'plain speed')}")
 
 
 if __name__ == "__main__":
