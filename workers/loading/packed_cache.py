@@ -83,7 +83,7 @@ def read_cache(path: Path, *, mapped: bool) -> tuple[dict[str, Packed], bytes] |
         log.warning("Ignoring the packed weights in %s: %s", path, error)
         return None
     with contextlib.suppress(OSError):
-        path.touch()  # eviction goes by this time
+        _mark_used(path)
     matrices = {
         name: Packed(e.format, e.outputs, e.inputs, e.multiplier, data[e.start : e.start + e.size])
         for name, e in index.entries.items()
@@ -125,8 +125,15 @@ def write_cache(path: Path, matrices: dict[str, Packed], weights_digest: bytes, 
             _forget_pages(file.fileno())
             path.unlink(missing_ok=True)
             path.hardlink_to(file.name)
+        _mark_used(path)
     except OSError as error:
         log.warning("Could not keep the packed weights in %s: %s", path.parent, error)
+
+
+def _mark_used(path: Path) -> None:
+    """Eviction goes by this time. The kernel's own stamps advance once a tick, so two uses could tie."""
+    now = time.time_ns()
+    os.utime(path, ns=(now, now))
 
 
 def _forget_pages(descriptor: int) -> None:
