@@ -42,7 +42,8 @@ class JobThread:
                 return
             self.in_job = False
             self.num_done += 1
-            self._host.deliver_result(reply_to, result)
+            if result is not None:
+                self._host.deliver_result(reply_to, result)
 
 
 class ActorRuntime:
@@ -55,6 +56,7 @@ class ActorRuntime:
         self._host = host
         self._jobs = JobThread(host, name)
         self._side_jobs = JobThread(host, f"{name}-side")
+        self._waiting_jobs = JobThread(host, f"{name}-waiting")
         self._last_progress: int | None = None
 
     def post(self, message: object, delay_s: float = 0.0) -> None:
@@ -70,6 +72,9 @@ class ActorRuntime:
     def run_side_job(self, job: Callable[[], object]) -> None:
         self._side_jobs.put(job, self.name)
 
+    def run_waiting_job(self, job: Callable[[], object]) -> None:
+        self._waiting_jobs.put(job, self.name)
+
     def ready(self) -> None:
         self.is_ready = True
         self._host.beat()
@@ -82,7 +87,7 @@ class ActorRuntime:
         """False if a watched job has got no further since the last check."""
         count = None if count is None else count + self._jobs.num_done
         last, self._last_progress = self._last_progress, count
-        return not self._jobs.in_job or count is None or count != last
+        return not (self._jobs.in_job or self._waiting_jobs.in_job) or count is None or count != last
 
 
 class Host:

@@ -49,7 +49,12 @@ def run(arguments: argparse.Namespace) -> None:
                 "differently.",
                 "Compare two forms of one model, or evaluate each without --against.",
             )
-        as_stored = WorkerOptions(backend=arguments.backend, threads=arguments.threads, max_model_len=context)
+        as_stored = WorkerOptions(
+            device=arguments.device,
+            backend=arguments.backend,
+            threads=arguments.threads,
+            max_model_len=context,
+        )
         base = Scorer(other, as_stored, context)
     model = Scorer(checkpoint, worker_options(arguments), context)
 

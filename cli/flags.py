@@ -1,12 +1,15 @@
 """The flags that say how to load a model, for every command that loads one."""
 
 import argparse
+import contextlib
 from collections.abc import Callable
 
-from greenroom.spec.options import FLOAT_BYTES, QUANTIZATIONS, WEIGHT_CACHE_MODES, WorkerOptions
+from greenroom.spec.machine import parse_device
+from greenroom.spec.options import FLOAT_BYTES, KV_BYTES, QUANTIZATIONS, WEIGHT_CACHE_MODES, WorkerOptions
 from greenroom.spec.sizes import parse_size
 
 _DTYPES = {"auto": None, "half": "float16", "float": "float32"} | {name: name for name in FLOAT_BYTES}
+_KV_DTYPES = _DTYPES | {name: name for name in KV_BYTES} | {"fp8_e4m3": "fp8"}
 
 
 def integer(low: int, high: int = 2**31 - 1, step: int = 1) -> Callable[[str], int]:
@@ -26,6 +29,20 @@ def size(text: str) -> int:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
+def device(text: str) -> str | None:
+    try:
+        return parse_device(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def share(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) <= 1:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0 and at most 1")
+
+
 def add_model_argument(parser: argparse.ArgumentParser, optional: bool = False) -> None:
     meaning = "a Hugging Face id, a folder, a GGUF file, or ID:FILE.gguf"
     parser.add_argument("model", nargs="?" if optional else None, metavar="MODEL", help=meaning)
@@ -39,15 +56,15 @@ def add_loading_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-model-len", type=integer(2), metavar="N", help="the longest sequence (default: the model's)")
     add(
         "--kv-cache-dtype",
-        choices=_DTYPES,
+        choices=_KV_DTYPES,
         default="auto",
-        help="default: float16, or float32 with float32 weights",
+        help="default: float16, or float32 with float32 weights; on a GPU, the activations' type",
     )
     add(
         "--kv-cache-size",
         type=size,
         metavar="SIZE",
-        help="such as 256MB (default: half the memory left free)",
+        help="such as 256MB (default: half the memory left free, or the rest of a GPU's budget)",
     )
     add(
         "--weight-cache",
@@ -62,19 +79,36 @@ def add_loading_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SIZE",
         help="the most disk that they take (default: 20GB)",
     )
-    add("--backend", metavar="NAME", help="cpu or reference (default: cpu, if it was built)")
+    add = parser.add_argument_group("device").add_argument
+    add("--device", type=device, help="cpu, cuda or cuda:N (default: a GPU, if there is one)")
+    add("--backend", metavar="NAME", help="cpu, triton or reference (default: by the device)")
     add("--threads", type=integer(1, 1024), metavar="N", help="compute threads (default: the usable cores)")
+    for flag, meaning in (
+        ("--exact", "the same answer bit for bit on a GPU too, at a cost in speed"),
+        ("--enforce-eager", "capture no GPU graphs"),
+    ):
+        add(flag, action=argparse.BooleanOptionalAction, default=False, help=meaning)
+    add(
+        "--gpu-memory-utilization",
+        type=share,
+        metavar="SHARE",
+        help="the most of the card's memory to take, for everything (default: 0.9)",
+    )
 
 
 def worker_options(arguments: argparse.Namespace) -> WorkerOptions:
     return WorkerOptions(
+        device=arguments.device,
         backend=arguments.backend,
         threads=arguments.threads,
         dtype=_DTYPES[arguments.dtype],
         quantization=arguments.quantization,
-        kv_cache_dtype=_DTYPES[arguments.kv_cache_dtype],
+        kv_cache_dtype=_KV_DTYPES[arguments.kv_cache_dtype],
         kv_cache_bytes=arguments.kv_cache_size,
         max_model_len=arguments.max_model_len,
         weight_cache=arguments.weight_cache,
         weight_cache_bytes=arguments.weight_cache_size,
+        exact=arguments.exact,
+        enforce_eager=arguments.enforce_eager,
+        gpu_memory_utilization=arguments.gpu_memory_utilization,
     )

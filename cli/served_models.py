@@ -13,7 +13,16 @@ from greenroom.cli.flags import add_loading_arguments, integer, worker_options
 from greenroom.cli.hub import find_checkpoint
 from greenroom.spec.chat_formats import REASONING_PARSERS, TOOL_PARSERS
 from greenroom.spec.errors import SetupError
-from greenroom.spec.options import PAGE_TOKENS, SPECULATION_MODES, BatchOptions, ChatOptions, ServedModel
+from greenroom.spec.machine import may_have_gpu
+from greenroom.spec.options import (
+    CPU_STEP_TOKENS,
+    GPU_STEP_TOKENS,
+    PAGE_TOKENS,
+    SPECULATION_MODES,
+    BatchOptions,
+    ChatOptions,
+    ServedModel,
+)
 from greenroom.spec.text_files import read_text
 from greenroom.spec.toml_files import check_keys
 from greenroom.spec.topology import MAIN_MODEL, MODEL_KINDS, Topology
@@ -49,11 +58,17 @@ def add_served_model_arguments(parser: argparse.ArgumentParser) -> None:
     add, defaults = parser.add_argument_group("scheduling").add_argument, BatchOptions()
     for flag, kind, meaning in (
         ("max_num_seqs", integer(1, 65536), "the most sequences in a step"),
-        ("max_num_batched_tokens", integer(1, 2**20), "the most tokens in a step"),
         ("block_size", integer(PAGE_TOKENS, 1024, PAGE_TOKENS), "tokens in a KV block"),
     ):
         name, default = f"--{flag.replace('_', '-')}", getattr(defaults, flag)
         add(name, type=kind, default=default, metavar="N", help=f"{meaning} (default: {default})")
+    add(
+        "--max-num-batched-tokens",
+        type=integer(1, 2**20),
+        default=0,
+        metavar="N",
+        help=f"the most tokens in a step (default: {CPU_STEP_TOKENS}, or {GPU_STEP_TOKENS} on a GPU)",
+    )
     add("--enable-prefix-caching", action=argparse.BooleanOptionalAction, default=True, help="on by default")
     add(
         "--speculative",
@@ -132,6 +147,13 @@ def model_flags(arguments: argparse.Namespace, topology: Topology) -> dict[str, 
             raise SetupError(
                 "--speculative suffix needs a drafter.", "Add an actor of that kind to the topology."
             )
+        placed = topology.device_of(name)
+        if placed and flags.device not in (None, placed):
+            raise SetupError(
+                f"{flags.model} is given the device {flags.device}, but its worker's host has {placed}.",
+                "Name it in one place.",
+            )
+        flags.device = placed or flags.device
         if flags.chat_template is not None and "{" not in flags.chat_template:
             flags.chat_template = read_text(Path(flags.chat_template))
     return models
@@ -140,8 +162,18 @@ def model_flags(arguments: argparse.Namespace, topology: Topology) -> dict[str, 
 def served_models(all_flags: dict[str, argparse.Namespace]) -> dict[str, ServedModel]:
     """Downloads those that are not here yet."""
     models = {name: _served_model(flags) for name, flags in all_flags.items()}
-    share = 1 / max(1, sum(model.checkpoint.task == "generate" for model in models.values()))
-    return {name: replace(m, worker=replace(m.worker, memory_share=share)) for name, m in models.items()}
+    devices = [model.worker.device for model in models.values() if model.checkpoint.task == "generate"]
+
+    def sharing(model: ServedModel) -> ServedModel:
+        share = 1 / max(1, sum(_may_be_one(model.worker.device, device) for device in devices))
+        return replace(model, worker=replace(model.worker, memory_share=share))
+
+    return {name: sharing(model) for name, model in models.items()}
+
+
+def _may_be_one(device: str | None, other: str | None) -> bool:
+    automatic = "cuda:0" if may_have_gpu() else "cpu"
+    return (device or automatic) == (other or automatic)
 
 
 def _served_model(flags: argparse.Namespace) -> ServedModel:

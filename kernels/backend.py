@@ -1,19 +1,18 @@
-"""What a worker needs from a back end, and how one is chosen."""
+"""What a worker needs from a back end. choice.py picks one."""
 
-import logging
 from array import array
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from importlib import metadata
-from pkgutil import resolve_name
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from greenroom.kernels.ops import Matrix, Ops, Tensor, Vector
 from greenroom.kernels.weights import Array, Dense, Packed, Quantized, Weight
-from greenroom.spec.errors import SetupError, suggest
+from greenroom.spec.errors import SetupError
+from greenroom.spec.machine import DeviceMemory
 from greenroom.spec.sampling import SamplingParams, TokenScores
 
-log = logging.getLogger(__name__)
+STEPS_IN_FLIGHT = 2  # on a device: one that it runs, and one queued behind it
 
 Forward = Callable[[Ops], Tensor]
 
@@ -27,6 +26,10 @@ class Capacity:
     num_blocks: int = 0
     block_size: int = 0
     kv_dtype: str = "float32"
+    # For a device, which allocates everything ahead. 0 is as much as the numbers above allow.
+    max_sequences: int = 0
+    max_length: int = 0
+    activation_dtype: str = "float32"
 
 
 @dataclass(slots=True)
@@ -60,7 +63,39 @@ class Executor(Protocol):
         """The first output rows of the latest step, valid until the next one."""
 
 
+class Sampled(NamedTuple):
+    token_ids: list[int]
+    scores: dict[int, TokenScores]
+    busy_s: float
+    idle_s: float  # since the step before
+
+
+class QueuedStep(Protocol):
+    def wait(self) -> None:
+        """Any thread may."""
+
+    def result(self) -> Sampled:
+        """After `wait`, and before the next step is sampled."""
+
+
+@runtime_checkable
+class DeviceExecutor(Executor, Protocol):
+    """It queues a step in two halves, and waits for neither.
+
+    A step's `forward` may follow the `sample` of the one before at once. A token that is not yet known
+    is then written ~row, for that output row of the step before. `sample` needs every token known.
+    """
+
+    @property
+    def num_graphs(self) -> int: ...
+    def allocate_cache(self, num_blocks: int) -> None: ...
+    def forward(self, spans: list[Span]) -> None: ...
+    def sample(self, spans: list[Span]) -> QueuedStep: ...
+
+
 class Backend(Protocol):
+    """It may also list `kv_dtypes`, if it reads other caches than those of FLOAT_BYTES."""
+
     description: str
     numerics: str  # equal for back ends that compute the same bits
 
@@ -87,35 +122,16 @@ class Packer(Protocol):
     def bind(self, packed: Packed, bias: Array | None = None) -> Matrix: ...
 
 
+@runtime_checkable
+class DeviceBackend(Backend, Protocol):
+    """A back end with memory of its own. A model is compiled with no cache, which then takes what is left."""
+
+    def compile(self, forward: Forward, capacity: Capacity) -> DeviceExecutor: ...
+    def memory(self) -> DeviceMemory: ...
+
+    def starting(self) -> AbstractContextManager[None]:
+        """Within it, `memory` counts this worker's alone."""
+
+
 class BackendUnavailableError(SetupError):
     pass
-
-
-# Factories take a thread count. They are imported when chosen, since torch takes seconds to import.
-BACKENDS = {
-    "cpu": "greenroom.kernels.cpu.backend:CpuBackend",
-    "reference": "greenroom.kernels.reference.backend:ReferenceBackend",
-}
-ENTRY_POINT_GROUP = "greenroom.backends"
-
-
-def open_backend(name: str | None, threads: int) -> Backend:
-    if name is None:
-        try:
-            return open_backend("cpu", threads)
-        except BackendUnavailableError as error:
-            log.warning(
-                "%s\nUsing the reference back end instead: it is several times slower, holds every weight "
-                "in 32 bits, and does not give the same answer bit for bit across batches.",
-                error,
-            )
-            return open_backend("reference", threads)
-    targets = BACKENDS
-    if name not in targets:
-        targets = targets | {
-            point.name: point.value for point in metadata.entry_points(group=ENTRY_POINT_GROUP)
-        }
-    if name not in targets:
-        raise SetupError(f"There is no back end named {name!r}.", suggest(name, targets))
-    backend: Backend = resolve_name(targets[name])(threads)
-    return backend

@@ -31,8 +31,12 @@ def noise_key(seed: int, choice: int) -> int:
     return _step(_step(seed & _MASK, 0), choice)
 
 
+def position_key(key: int, position: int) -> int:
+    return _step(key, position)
+
+
 def gumbel_noise(key: int, position: int, vocab_size: int) -> Array:
-    key = _step(key, position)
+    key = position_key(key, position)
     ids = np.arange(vocab_size, dtype=np.uint32)
     words = _mix(_mix(ids ^ np.uint32(key & 0xFFFFFFFF)) + np.uint32(key >> 32))
     noise: Array = -np.log(-np.log1p(-(words + 0.5) / 2**32))

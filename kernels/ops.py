@@ -60,11 +60,19 @@ class Ops(Protocol):
     def swiglu(self, x: Tensor, gate: Matrix, up: Matrix) -> Tensor:
         """silu(gate(x)) * up(x)."""
 
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, rotation: Tensor, layer: AttentionLayer) -> Tensor:
+    def attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        rotation: Tensor,
+        layer: AttentionLayer,
+        sinks: Vector | None = None,
+    ) -> Tensor:
         """Rotates q and k, writes k and v to the cache, and attends causally to the cache.
 
         All rows are written before any is read, so a row may see blocks that another sequence
-        fills in the same step.
+        fills in the same step. A head's sink is one more score in its softmax, with no value.
         """
 
     def experts(

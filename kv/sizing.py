@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from greenroom.spec.errors import SetupError
 from greenroom.spec.model_config import ModelConfig
-from greenroom.spec.options import FLOAT_BYTES, PAGE_TOKENS, BatchOptions, WorkerOptions
+from greenroom.spec.options import KV_BYTES, PAGE_TOKENS, BatchOptions, WorkerOptions
 from greenroom.spec.sizes import ceil_div, format_size, round_up
 
 DEFAULT_SHARE = 0.5  # of the memory that the model leaves, since the machine has other work too
@@ -19,11 +19,21 @@ class CachePlan:
     explanation: list[str]
 
 
+@dataclass(frozen=True)
+class Room:
+    """The memory that is left for a cache."""
+
+    size: int
+    share: float  # that it takes by default
+    reckoning: str  # how `size` came about
+    cure: str  # how to get more
+
+
 def kv_bytes_per_token(config: ModelConfig, kv_dtype: str) -> int:
     values = (
         2 * config.num_hidden_layers * config.num_key_value_heads * round_up(config.head_dim, PAGE_TOKENS)
     )
-    return values * FLOAT_BYTES[kv_dtype]
+    return values * KV_BYTES[kv_dtype]
 
 
 def working_bytes(config: ModelConfig, batch: BatchOptions) -> int:
@@ -46,6 +56,16 @@ def check_encoder_memory(config: ModelConfig, max_rows: int, weight_bytes: int, 
         )
 
 
+def wanted_length(config: ModelConfig, options: WorkerOptions) -> int:
+    length = options.max_model_len or config.max_position_embeddings
+    if length > config.max_position_embeddings:
+        raise SetupError(
+            f"--max-model-len {length} is more than the model's limit, {config.max_position_embeddings}.",
+            "Lower it, or leave it out.",
+        )
+    return length
+
+
 def plan_cache(
     config: ModelConfig,
     options: WorkerOptions,
@@ -54,27 +74,30 @@ def plan_cache(
     weight_bytes: int,
     free: int,
 ) -> CachePlan:
-    wanted_len = options.max_model_len or config.max_position_embeddings
-    if wanted_len > config.max_position_embeddings:
-        raise SetupError(
-            f"--max-model-len {wanted_len} is more than the model's limit, {config.max_position_embeddings}.",
-            "Lower it, or leave it out.",
-        )
-    block_bytes = kv_bytes_per_token(config, kv_dtype) * batch.block_size
+    """For a cache in the machine's own memory."""
     working = working_bytes(config, batch)
-    left = free - weight_bytes - working
     budget = (
         f"{format_size(free)} free, less {format_size(weight_bytes)} of weights "
         f"and {format_size(working)} of working memory"
     )
+    room = Room(free - weight_bytes - working, DEFAULT_SHARE * options.memory_share, budget, "Free some")
+    plan = fit_cache(config, options, batch, kv_dtype, room)
+    plan.explanation.insert(0, f"Memory: {budget}, leaves {format_size(room.size)}")
+    return plan
+
+
+def fit_cache(
+    config: ModelConfig, options: WorkerOptions, batch: BatchOptions, kv_dtype: str, room: Room
+) -> CachePlan:
+    wanted_len = wanted_length(config, options)
+    block_bytes = kv_bytes_per_token(config, kv_dtype) * batch.block_size
     least_len = options.max_model_len or min(wanted_len, SHORTEST_USEFUL_CONTEXT)
     least = ceil_div(least_len, batch.block_size) * block_bytes
 
     if options.kv_cache_bytes is None:
         most_useful = batch.max_num_seqs * ceil_div(wanted_len, batch.block_size) * block_bytes
-        share = DEFAULT_SHARE * options.memory_share
-        size = max(least, min(int(left * share), most_useful))
-        reason = "enough for every slot" if size == most_useful else f"{share:.0%} of what is left"
+        size = max(least, min(int(room.size * room.share), most_useful))
+        reason = "enough for every slot" if size == most_useful else f"{room.share:.0%} of what is left"
         reason = "the least that will do" if size == least else reason
     else:
         size, reason = options.kv_cache_bytes, "set by --kv-cache-size"
@@ -84,17 +107,17 @@ def plan_cache(
                 f"{least_len} tokens need {format_size(least)}.",
                 "Raise it, or lower --max-model-len.",
             )
-    if size > left:
+    if size > room.size:
         raise SetupError(
-            f"Too little memory: {budget}, leaves no room for a KV cache of {format_size(size)}.",
-            "Free some, use --quantization or a smaller model, or lower --kv-cache-size or --max-model-len.",
+            f"Too little memory: {room.reckoning}, leaves no room for a KV cache of {format_size(size)}.",
+            f"{room.cure}, use --quantization or a smaller model, "
+            "or lower --kv-cache-size or --max-model-len.",
         )
 
     num_blocks = size // block_bytes
     tokens = num_blocks * batch.block_size
     explanation = [
-        f"Memory: {budget}, leaves {format_size(left)}",
-        f"KV cache: {format_size(num_blocks * block_bytes)} ({reason}), touched only as it fills: "
+        f"KV cache: {format_size(num_blocks * block_bytes)} ({reason}): "
         f"{tokens:,} tokens of {kv_dtype} in {num_blocks:,} blocks",
     ]
     if tokens < wanted_len:

@@ -1,9 +1,11 @@
-"""How much memory and how many cores this process may really use, inside a container too."""
+"""The memory, cores and devices that this process may really use, inside a container too."""
 
 import contextlib
 import math
 import os
+import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
@@ -19,6 +21,35 @@ _MEMORY_FILES = (
         ("total_inactive_file", "total_active_file"),
     ),
 )
+_GPU_DRIVER_FILES = ("dev/nvidiactl", "dev/kfd", "dev/dxg")  # NVIDIA, AMD, and either under WSL
+
+
+@dataclass(frozen=True)
+class DeviceMemory:
+    """A GPU's bytes: all, free, and then those that this worker holds."""
+
+    total: int
+    free: int
+    context: int  # the driver's, for this process
+    tensors: int
+    code: int  # graphs and loaded kernels
+
+    @property
+    def held(self) -> int:
+        return self.context + self.tensors + self.code
+
+
+def parse_device(text: str) -> str | None:
+    """In its one spelling, or None for "auto"."""
+    if not (match := re.fullmatch(r"auto|cpu|(cuda)(?::([0-9]{1,4}))?", text)):
+        raise ValueError(f"{text!r} is not auto, cpu, cuda or cuda:N (an AMD card is cuda too)")
+    return f"cuda:{int(match[2] or 0)}" if match[1] else None if text == "auto" else text
+
+
+def may_have_gpu(root: Path = Path("/")) -> bool:
+    """Only torch can say for sure, and importing it takes seconds."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return not hidden and any((root / name).exists() for name in _GPU_DRIVER_FILES)
 
 
 def _cgroup_folders(controller: str, root: Path) -> Iterator[Path]:

@@ -1,24 +1,30 @@
 """The server's options, grouped by the actor that reads them."""
 
 import msgspec
+from msgspec.structs import replace
 
 from greenroom.spec.checkpoint import Checkpoint
 from greenroom.spec.topology import Topology
 
 FLOAT_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+KV_BYTES = FLOAT_BYTES | {"fp8": 1}
 QUANTIZATIONS = ("q8_0", "q4_0")
 WEIGHT_CACHE_MODES = ("map", "copy", "off")
 SPECULATION_MODES = ("auto", "off", "suffix")
 PAGE_TOKENS = 16  # a block is a whole number of these
+CPU_STEP_TOKENS, GPU_STEP_TOKENS = 256, 2048  # enough to keep the arithmetic busy
 
 
 class BatchOptions(msgspec.Struct, frozen=True, kw_only=True):
     """The limits of one step, which the scheduler keeps and the worker allocates for."""
 
     max_num_seqs: int = 128
-    max_num_batched_tokens: int = 256
+    max_num_batched_tokens: int = CPU_STEP_TOKENS  # 0 leaves it to the worker, which knows its device
     block_size: int = PAGE_TOKENS
     enable_prefix_caching: bool = True
+
+    def or_step_tokens(self, default: int) -> "BatchOptions":
+        return replace(self, max_num_batched_tokens=self.max_num_batched_tokens or default)
 
     @property
     def extra_output_rows(self) -> int:
@@ -33,6 +39,7 @@ class BatchOptions(msgspec.Struct, frozen=True, kw_only=True):
 class WorkerOptions(msgspec.Struct, frozen=True, kw_only=True):
     """None means that the worker chooses."""
 
+    device: str | None = None  # "cpu" or "cuda:N"
     backend: str | None = None
     threads: int | None = None
     dtype: str | None = None
@@ -42,7 +49,10 @@ class WorkerOptions(msgspec.Struct, frozen=True, kw_only=True):
     max_model_len: int | None = None
     weight_cache: str = "off"  # one of WEIGHT_CACHE_MODES
     weight_cache_bytes: int = 20 * 10**9
-    memory_share: float = 1.0  # of the default KV cache, which several models divide
+    memory_share: float = 1.0  # of the default KV cache or GPU budget, which a device's models divide
+    exact: bool = False
+    enforce_eager: bool = False
+    gpu_memory_utilization: float | None = None
 
 
 class ChatOptions(msgspec.Struct, frozen=True, kw_only=True):

@@ -2,6 +2,8 @@
 
 import msgspec
 
+MAX_ALTERNATIVES = 20  # in one TokenScores
+
 
 class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
     """Everything besides the model and the prompt that decides a sequence's tokens."""

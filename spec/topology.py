@@ -7,6 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from greenroom.spec.errors import SetupError, suggest
+from greenroom.spec.machine import parse_device
 from greenroom.spec.toml_files import check_keys, check_version, convert_table, named_tables, read_toml
 
 TOPOLOGY_VERSION = 1
@@ -23,6 +24,7 @@ Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 
 class HostSpec(msgspec.Struct, frozen=True):
     cores: Annotated[tuple[Count, ...], msgspec.Meta(min_length=1)] | None = None
+    device: str | None = None  # of the workers on it
 
 
 class ActorSpec(msgspec.Struct, frozen=True):
@@ -66,6 +68,11 @@ class Topology(msgspec.Struct, frozen=True):
     def actors_on(self, host: str) -> list[str]:
         return [name for name, actor in self.actors.items() if actor.host == host]
 
+    def device_of(self, model: str) -> str | None:
+        """That of its worker's host, if the file names one."""
+        hosts = (self.hosts[self.actors[worker].host] for worker in self.serving(model, "worker"))
+        return next((host.device for host in hosts), None)
+
     def restart_group(self, host: str) -> set[str]:
         """A scheduler's block pool describes its worker's memory, so neither outlives the other."""
         group = {host}
@@ -105,7 +112,7 @@ def _parse(raw: dict[str, Any]) -> Topology:
     models = dict(_named(raw, "models")) if "models" in raw else {}
     if models and "hosts" not in raw and "actors" not in raw:
         raw = raw | {"hosts": {"front": {}}, "actors": {"gateway": {"host": "front"}}}
-    hosts = {name: convert_table(table, HostSpec, f"[hosts.{name}]") for name, table in _named(raw, "hosts")}
+    hosts = {name: _host(name, table) for name, table in _named(raw, "hosts")}
     actors = {
         name: convert_table({"kind": name} | table, ActorSpec, f"[actors.{name}]")
         for name, table in _named(raw, "actors")
@@ -115,6 +122,14 @@ def _parse(raw: dict[str, Any]) -> Topology:
     _check_actors(topology)
     _check_counts(topology)
     return topology
+
+
+def _host(name: str, table: dict[str, Any]) -> HostSpec:
+    host = convert_table(table, HostSpec, f"[hosts.{name}]")
+    try:
+        return host if host.device is None else replace(host, device=parse_device(host.device))
+    except ValueError as error:
+        raise SetupError(f"`device` in [hosts.{name}]: {error}.", "Correct that key.") from None
 
 
 def _named(raw: dict[str, Any], section: str) -> list[tuple[str, dict[str, Any]]]:
@@ -158,3 +173,6 @@ def _check_counts(topology: Topology) -> None:
     for host in topology.hosts:
         if not topology.actors_on(host):
             raise SetupError(f"host {host!r} runs no actor.", "Put an actor on it, or remove it.")
+        kinds = {topology.actors[actor].kind for actor in topology.actors_on(host)}
+        if topology.hosts[host].device not in (None, "cpu") and "worker" not in kinds:
+            raise SetupError(f"host {host!r} has a GPU but no worker to use it.", "Remove its `device` key.")

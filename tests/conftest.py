@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -5,6 +6,10 @@ from hypothesis import settings
 
 from greenroom.cli.hub import find_checkpoint
 from support.checkpoints import SMOL, write_checkpoint
+
+# Unless a card is named, no test uses one: Triton's interpreter stands in. This must precede its import.
+if not os.environ.get("GREENROOM_TEST_DEVICE"):
+    os.environ |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -10,6 +10,7 @@ from typing import Literal
 
 import msgspec
 
+from greenroom.spec.options import CPU_STEP_TOKENS
 from greenroom.spec.sampling import SamplingParams, TokenScores
 
 PROTOCOL_VERSION = 1
@@ -139,6 +140,8 @@ class CacheInfo(Record, frozen=True):
     dtype: str
     max_model_len: int
     model_key: bytes  # covers the weights' content and the numerics id
+    default_step_tokens: int = CPU_STEP_TOKENS
+    steps_in_flight: int = 1  # that the worker can take
 
 
 class WorkerReady(Message, frozen=True):
@@ -179,7 +182,10 @@ class TableUpdate(Record, frozen=True):
 
 
 class Step(Message, frozen=True):
-    """Carries only what the worker does not yet know."""
+    """Carries only what the worker does not yet know. Steps run, and are answered, in order.
+
+    A span may begin at the token that the step before is still to give.
+    """
 
     number: int
     admissions: list[Admission]

@@ -15,7 +15,7 @@ from greenroom.transport.messages import (
 )
 from greenroom.workers.grammar import Grammar, GrammarError
 from greenroom.workers.grammar_compiler import GrammarCompiler
-from greenroom.workers.runner import Runner
+from greenroom.workers.runner import OverlappingRunner, Runner
 from greenroom.workers.startup import start_runner
 
 
@@ -30,6 +30,15 @@ class Loaded:
 class Compiled:
     number: int
     grammar: Grammar
+
+
+class StepDone:
+    """The device has run the oldest step in flight."""
+
+
+def _wait(runner: OverlappingRunner) -> StepDone:
+    runner.wait()
+    return StepDone()
 
 
 def _load(model: ServedModel) -> Loaded:
@@ -63,18 +72,25 @@ class Worker(Actor):
             self._serve(self._model, message)
 
     def _serve(self, model: Loaded, message: object) -> None:
+        runner = model.runner
         match message:
+            case Step() if isinstance(runner, OverlappingRunner):
+                self.run_job(partial(runner.launch, message))
+                self.runtime.run_waiting_job(partial(_wait, runner))
+            case StepDone() if isinstance(runner, OverlappingRunner):
+                self.run_job(runner.finish, reply_to=self._scheduler)
             case Step():
-                self.run_job(partial(model.runner.run, message), reply_to=self._scheduler)
+                self.run_job(partial(runner.run, message), reply_to=self._scheduler)
             case CompileGrammar():
                 self.runtime.run_side_job(partial(_compile, model.compiler, message))
             case Compiled(number, grammar):
-                model.runner.grammars[number] = grammar
+                runner.grammars[number] = grammar
                 self.send(self._scheduler, GrammarCompiled(number, None))
             case GrammarCompiled():
                 self.send(self._scheduler, message)
             case ForgetGrammar(number):
-                del model.runner.grammars[number]
+                # In its turn, since a step that is still queued may admit a sequence that was since aborted.
+                self.run_job(partial(runner.forget_grammar, number))
             case PeerUp(self._scheduler):
                 self.send(self._scheduler, WorkerReady(model.cache))
 

@@ -1,11 +1,42 @@
 """Runs the scheduler's steps on a model, and keeps each slot's tokens and block tables."""
 
+import queue
 import time
 from array import array
+from collections import deque
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from greenroom.kernels.backend import Backend, Executor, SequenceState
+from greenroom.kernels.backend import (
+    Backend,
+    DeviceExecutor,
+    Executor,
+    QueuedStep,
+    Sampled,
+    SequenceState,
+    Span,
+)
 from greenroom.transport.messages import Admission, Step, StepResult, verified
 from greenroom.workers.grammar import Grammar, GrammarError, GrammarState
+
+
+class Growth(NamedTuple):
+    """A sequence to which a step adds tokens. By the step's end, another may have its slot."""
+
+    slot: int
+    state: SequenceState
+    grammar: GrammarState | None
+    draft: list[int]
+    position: int  # of the first new token
+    row: int  # that gives it
+
+
+@dataclass(slots=True)
+class Batch:
+    number: int
+    spans: list[Span]
+    growths: dict[int, Growth]  # by slot
+    queued: QueuedStep | None = None
 
 
 class Runner:
@@ -20,40 +51,35 @@ class Runner:
         self._ended = time.perf_counter()
 
     def run(self, step: Step) -> StepResult:
-        slots, constrained = self._slots, self._constrained
+        batch = self._prepare(step, None)
+        began = time.perf_counter()
+        self._mask(batch)
+        token_ids, scores = self.executor.run(batch.spans)
+        idle_s, self._ended = began - self._ended, time.perf_counter()
+        return self._settle(batch, Sampled(token_ids, scores, self._ended - began, idle_s))
+
+    def forget_grammar(self, number: int) -> None:
+        del self.grammars[number]
+
+    def _prepare(self, step: Step, unsettled: Batch | None) -> Batch:
+        slots = self._slots
         for new in step.admissions:
             self._admit(new)
         for update in step.table_updates:
             slots[update.slot].block_tables[update.group][update.first :] = array("i", update.block_ids)
-        for slot, draft in step.drafts.items():
-            slots[slot].tokens.extend(draft)
-
-        began = time.perf_counter()
-        spans = []
+        batch, end_row = Batch(step.number, [], {}), 0
         for slot, start, count, outputs in step.spans:
-            state = slots[slot]
-            if slot in constrained and start + count == len(state.tokens):
-                state.masks = constrained[slot].masks(step.drafts.get(slot, ()))
-            spans.append((state, start, count, outputs))
-        token_ids, scores = self.executor.run(spans)
-        since_last_s, self._ended = began - self._ended, time.perf_counter()
-        result = StepResult(step.number, token_ids, scores, self._ended - began, since_last_s, {}, {})
-
-        # New tokens are kept here, so that a decode step need not carry them back.
-        row = 0
-        for slot, start, count, outputs in step.spans:
-            tokens = slots[slot].tokens
-            row += outputs
-            if slot in step.drafts:
-                new_tokens = verified(step.drafts[slot], token_ids[row - outputs : row])
-                tokens[start + 1 :] = array("i", new_tokens)
-            elif start + count == len(tokens):
-                tokens.extend(new_tokens := token_ids[row - 1 : row])
-            else:
-                continue
-            if slot in constrained:
-                self._follow_grammar(slot, new_tokens, result)
-        return result
+            state, draft = slots[slot], step.drafts.get(slot, [])
+            if start == len(state.tokens):
+                assert unsettled is not None
+                state.tokens.append(~unsettled.growths[slot].row)
+            state.tokens.extend(draft)
+            batch.spans.append((state, start, count, outputs))
+            end_row += outputs
+            if start + count == len(state.tokens):
+                position, row = start + count - len(draft), end_row - 1 - len(draft)
+                batch.growths[slot] = Growth(slot, state, self._constrained.get(slot), draft, position, row)
+        return batch
 
     def _admit(self, new: Admission) -> None:
         tables = [array("i") for _ in range(self._num_cache_groups)]
@@ -65,12 +91,71 @@ class Runner:
             generated = new.token_ids[new.prompt_length :]
             self._constrained[new.slot] = GrammarState(self.grammars[new.grammar], generated)
 
-    def _follow_grammar(self, slot: int, new_tokens: list[int], result: StepResult) -> None:
-        state = self._constrained[slot]
-        try:
-            state.accept(new_tokens)
-        except GrammarError as error:
-            result.errors[slot] = str(error)
-        else:
-            if self.reports_forced_tokens and (forced := state.forced()):
-                result.forced[slot] = forced
+    def _mask(self, batch: Batch) -> None:
+        for growth in batch.growths.values():
+            if growth.grammar:
+                growth.state.masks = growth.grammar.masks(growth.draft)
+
+    def _settle(self, batch: Batch, sampled: Sampled) -> StepResult:
+        """New tokens are kept here, so that a decode step need not carry them back."""
+        result = StepResult(batch.number, *sampled, {}, {})
+        for slot, state, grammar, draft, position, row in batch.growths.values():
+            new_tokens = verified(draft, sampled.token_ids[row : row + 1 + len(draft)])
+            # They replace the draft, or the stand-in that the next step has put there, or nothing.
+            state.tokens[position : position + 1 + len(draft)] = array("i", new_tokens)
+            if grammar is None:
+                continue
+            try:
+                grammar.accept(new_tokens)
+            except GrammarError as error:
+                result.errors[slot] = str(error)
+            else:
+                if self.reports_forced_tokens and (forced := grammar.forced()):
+                    result.forced[slot] = forced
+        return result
+
+
+class OverlappingRunner(Runner):
+    """Keeps a device busy with two steps in flight. For each step, call `launch`, `wait` and `finish`.
+
+        device:  ... forward 1 | sample 1 | forward 2              | sample 2 | forward 3 ...
+        host:      launch 2               | finish 1, launch 3                | finish 2, launch 4
+
+    A forward pass takes the newest tokens from the device. Sampling is queued only when the step
+    before has finished, since penalties and grammars need its tokens on the host.
+    """
+
+    def __init__(self, backend: Backend, executor: DeviceExecutor) -> None:
+        super().__init__(backend, executor)
+        self._device_executor = executor
+        self._in_flight: deque[Batch] = deque()
+        self._to_wait_for: queue.SimpleQueue[QueuedStep] = queue.SimpleQueue()
+
+    def run(self, step: Step) -> StepResult:
+        self.launch(step)
+        self.wait()
+        return self.finish()
+
+    def launch(self, step: Step) -> None:
+        batch = self._prepare(step, self._in_flight[0] if self._in_flight else None)
+        self._device_executor.forward(batch.spans)
+        self._in_flight.append(batch)
+        if len(self._in_flight) == 1:
+            self._sample(batch)
+
+    def wait(self) -> None:
+        """For the oldest step not yet waited for. This alone may be called from another thread."""
+        self._to_wait_for.get().wait()
+
+    def finish(self) -> StepResult:
+        batch = self._in_flight.popleft()
+        assert batch.queued is not None
+        result = self._settle(batch, batch.queued.result())
+        if self._in_flight:
+            self._sample(self._in_flight[0])
+        return result
+
+    def _sample(self, batch: Batch) -> None:
+        self._mask(batch)
+        batch.queued = self._device_executor.sample(batch.spans)
+        self._to_wait_for.put(batch.queued)

@@ -1,28 +1,36 @@
 """Brings a model up: chooses the back end, plans the memory, loads the weights, records the ops."""
 
 import logging
-import threading
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import blake3
 import msgspec
 
-from greenroom.kernels.backend import Backend, Capacity, Executor, Forward, Packer, open_backend
-from greenroom.kv.sizing import check_encoder_memory, plan_cache
+from greenroom.kernels.backend import (
+    STEPS_IN_FLIGHT,
+    Backend,
+    Capacity,
+    DeviceBackend,
+    DeviceExecutor,
+    Executor,
+    Forward,
+)
+from greenroom.kernels.choice import choose_backend
+from greenroom.kv.budget import Budget
+from greenroom.kv.sizing import CachePlan, Room, check_encoder_memory, fit_cache, plan_cache, wanted_length
 from greenroom.spec.checkpoint import Checkpoint
 from greenroom.spec.errors import SetupError
 from greenroom.spec.machine import free_memory, usable_cores
-from greenroom.spec.options import FLOAT_BYTES, BatchOptions, WorkerOptions
+from greenroom.spec.options import CPU_STEP_TOKENS, FLOAT_BYTES, GPU_STEP_TOKENS, BatchOptions, WorkerOptions
 from greenroom.transport.messages import CacheInfo
-from greenroom.workers.loading.digest import weights_digest
-from greenroom.workers.loading.packed_cache import cache_path, read_cache, write_cache
-from greenroom.workers.loading.sources import open_source
-from greenroom.workers.loading.weights import TensorSource, Weights
+from greenroom.workers.loading.loader import Loader
+from greenroom.workers.loading.weights import Weights
 from greenroom.workers.models import MODELS
 from greenroom.workers.models.bert import Bert
-from greenroom.workers.runner import Runner
+from greenroom.workers.runner import OverlappingRunner, Runner
 
 log = logging.getLogger(__name__)
 
@@ -30,39 +38,39 @@ log = logging.getLogger(__name__)
 def start_runner(
     checkpoint: Checkpoint, options: WorkerOptions, batch: BatchOptions, backend: Backend | None = None
 ) -> tuple[Runner, CacheInfo]:
-    began = time.perf_counter()
-    config, threads = checkpoint.config, options.threads or usable_cores()
-    backend = backend or open_backend(options.backend, threads)
-    log.info("Back end: %s", backend.description)
-
-    source = open_source(checkpoint)
-    weight_bytes, main_format = _weigh(source, backend, options)
-    kv_dtype = options.kv_cache_dtype or ("float32" if main_format == "float32" else "float16")
-    plan = plan_cache(config, options, batch, kv_dtype, weight_bytes, free_memory())
-    for line in plan.explanation:
-        log.info("%s", line)
-
+    began, config = time.perf_counter(), checkpoint.config
+    max_length = wanted_length(config, options)
+    backend, loader, batch = _open(checkpoint, options, batch, backend)
+    kv_dtype = _kv_dtype(options, backend, loader)
     build = partial(MODELS[config.family], config)
-    model, digest = _load_model(build, checkpoint, source, backend, options, threads)
-    capacity = Capacity(
-        batch.max_num_batched_tokens, batch.max_output_rows, plan.num_blocks, batch.block_size, kv_dtype
-    )
-    runner = Runner(backend, backend.compile(model, capacity))
+    rows = (batch.max_num_batched_tokens, batch.max_output_rows)
+    sequences = min(batch.max_num_seqs, batch.max_num_batched_tokens)
+    capacity = Capacity(*rows, 0, batch.block_size, kv_dtype, sequences, max_length, loader.activation_dtype)
 
-    numerics = f"{backend.numerics}/{options.quantization or options.dtype or 'stored'}/kv-{kv_dtype}"
-    identity = msgspec.msgpack.encode((digest, config, checkpoint.quantization, numerics))
-    log.info(
-        "Loaded %s weights in %.1f s; numerics id %s", main_format, time.perf_counter() - began, numerics
+    if isinstance(backend, DeviceBackend):
+        fit = partial(fit_cache, config, options, batch, kv_dtype)
+        executor, plan = _start_on_device(backend, loader, build, capacity, options, fit)
+        runner: Runner = OverlappingRunner(backend, executor)
+    else:
+        plan = plan_cache(config, options, batch, kv_dtype, loader.weight_bytes, free_memory())
+        _log_lines(plan.explanation)
+        runner = Runner(
+            backend, backend.compile(loader.load(build), replace(capacity, num_blocks=plan.num_blocks))
+        )
+
+    numerics = f"{loader.numerics}/kv-{kv_dtype}"
+    _log_loaded(loader, began, numerics)
+    key = _key(loader.digest, config, checkpoint.quantization, numerics)
+    in_flight = STEPS_IN_FLIGHT if isinstance(runner, OverlappingRunner) else 1
+    return runner, CacheInfo(
+        plan.num_blocks, batch.block_size, kv_dtype, plan.max_model_len, key, rows[0], in_flight
     )
-    root_key = blake3.blake3(identity).digest()
-    return runner, CacheInfo(plan.num_blocks, batch.block_size, kv_dtype, plan.max_model_len, root_key)
 
 
 def start_encoder(
     checkpoint: Checkpoint, options: WorkerOptions, batch: BatchOptions, backend: Backend | None = None
 ) -> tuple[Backend, Executor, CacheInfo]:
-    began = time.perf_counter()
-    config, encoder, threads = checkpoint.config, checkpoint.encoder, options.threads or usable_cores()
+    began, config, encoder = time.perf_counter(), checkpoint.config, checkpoint.encoder
     assert encoder is not None
     max_model_len = options.max_model_len or encoder.max_seq_length
     if max_model_len > (limit := config.max_position_embeddings - encoder.first_position):
@@ -70,55 +78,87 @@ def start_encoder(
             f"--max-model-len {max_model_len} is more than the model's limit, {limit}.",
             "Lower it, or leave it out.",
         )
-    backend = backend or open_backend(options.backend, threads)
-    log.info("Back end: %s", backend.description)
-
-    source = open_source(checkpoint)
-    weight_bytes, main_format = _weigh(source, backend, options)
+    backend, loader, batch = _open(checkpoint, options, batch, backend)
+    build = partial(Bert, config, encoder)
     max_rows = max(batch.max_num_batched_tokens, max_model_len)  # a sequence cannot be split over steps
-    check_encoder_memory(config, max_rows, weight_bytes, free_memory())
-    model, digest = _load_model(partial(Bert, config, encoder), checkpoint, source, backend, options, threads)
-    executor = backend.compile(model, Capacity(max_rows, min(batch.max_num_seqs, max_rows)))
+    capacity = Capacity(max_rows, min(batch.max_num_seqs, max_rows), activation_dtype=loader.activation_dtype)
 
-    numerics = f"{backend.numerics}/{options.quantization or options.dtype or 'stored'}"
+    executor: Executor
+    if isinstance(backend, DeviceBackend):
+        no_cache = CachePlan(0, max_model_len, [])
+        executor, _ = _start_on_device(backend, loader, build, capacity, options, lambda room: no_cache)
+    else:
+        check_encoder_memory(config, max_rows, loader.weight_bytes, free_memory())
+        executor = backend.compile(loader.load(build), capacity)
+
     log.info("Encoder: inputs of up to %d tokens, pooling %r", max_model_len, encoder.pooling)
-    log.info(
-        "Loaded %s weights in %.1f s; numerics id %s", main_format, time.perf_counter() - began, numerics
+    _log_loaded(loader, began, loader.numerics)
+    key = _key(loader.digest, config, encoder, loader.numerics)
+    return (
+        backend,
+        executor,
+        CacheInfo(0, batch.block_size, "none", max_model_len, key, batch.max_num_batched_tokens),
     )
-    key = blake3.blake3(msgspec.msgpack.encode((digest, config, encoder, numerics))).digest()
-    return backend, executor, CacheInfo(0, batch.block_size, "none", max_model_len, key)
 
 
-def _weigh(source: TensorSource, backend: Backend, options: WorkerOptions) -> tuple[int, str]:
-    """The bytes that the weights take once loaded, and the format that most of them then have."""
-    census = source.census()
-    loaded_as = {
-        stored: (options.quantization or options.dtype or stored) if stored in FLOAT_BYTES else stored
-        for stored in census
-    }
-    if (options.quantization or options.dtype) and (kept := sorted(census.keys() - FLOAT_BYTES.keys())):
-        log.warning("Weights that are stored quantised (%s) are not converted", ", ".join(kept))
-    size = sum(count * backend.bytes_per_weight(loaded_as[stored]) for stored, count in census.items())
-    return int(size), loaded_as[census.most_common(1)[0][0]] if census else "float32"
+def _open(
+    checkpoint: Checkpoint, options: WorkerOptions, batch: BatchOptions, backend: Backend | None
+) -> tuple[Backend, Loader, BatchOptions]:
+    threads = options.threads or usable_cores()
+    backend = backend or choose_backend(options, threads)
+    log.info("Back end: %s", backend.description)
+    batch = batch.or_step_tokens(GPU_STEP_TOKENS if isinstance(backend, DeviceBackend) else CPU_STEP_TOKENS)
+    return backend, Loader(checkpoint, options, backend, threads), batch
 
 
-def _load_model(
+def _kv_dtype(options: WorkerOptions, backend: Backend, loader: Loader) -> str:
+    if options.kv_cache_dtype is None:
+        on_cpu = "float32" if loader.main_format == "float32" else "float16"
+        return loader.activation_dtype if isinstance(backend, DeviceBackend) else on_cpu
+    if options.kv_cache_dtype not in (known := getattr(backend, "kv_dtypes", FLOAT_BYTES)):
+        raise SetupError(
+            f"This back end cannot read a KV cache of {options.kv_cache_dtype}.",
+            f"Give --kv-cache-dtype one of: {', '.join(known)}.",
+        )
+    return options.kv_cache_dtype
+
+
+def _start_on_device(
+    backend: DeviceBackend,
+    loader: Loader,
     build: Callable[[Weights], Forward],
-    checkpoint: Checkpoint,
-    source: TensorSource,
-    backend: Backend,
+    capacity: Capacity,
     options: WorkerOptions,
-    threads: int,
-) -> tuple[Forward, bytes]:
-    """The model, and the digest of its weights."""
-    path, kept = None, None
-    if options.weight_cache != "off" and isinstance(backend, Packer):
-        path = cache_path(checkpoint, backend.layout, options.dtype, options.quantization)
-        if kept := read_cache(path, mapped=options.weight_cache == "map"):
-            log.info("Using the packed weights in %s", path)
-    packed, digest = kept or ({}, weights_digest(checkpoint, threads))
-    model = build(Weights(source, backend, options, packed))
-    if path and not kept:  # behind the first requests, which need not wait for a disk
-        arguments = (path, packed, digest, options.weight_cache_bytes)
-        threading.Thread(target=write_cache, args=arguments, name="packed-cache").start()
-    return model, digest
+    fit: Callable[[Room], CachePlan],
+) -> tuple[DeviceExecutor, CachePlan]:
+    """Everything else is allocated and measured first, so the cache's size rests on no estimate."""
+    with backend.starting():
+        budget = Budget(options, backend.memory())
+        budget.check_weights(loader.weight_bytes)
+        model = loader.load(build)
+        loaded = backend.memory()
+        executor = backend.compile(model, capacity)
+        compiled = backend.memory()
+        plan = fit(budget.count(loaded, compiled, executor.num_graphs))
+        if plan.num_blocks:
+            executor.allocate_cache(plan.num_blocks)
+        _log_lines([*plan.explanation, budget.explain(compiled, backend.memory())])
+    return executor, plan
+
+
+def _key(*identity: object) -> bytes:
+    return blake3.blake3(msgspec.msgpack.encode(identity)).digest()
+
+
+def _log_lines(lines: list[str]) -> None:
+    for line in lines:
+        log.info("%s", line)
+
+
+def _log_loaded(loader: Loader, began: float, numerics: str) -> None:
+    log.info(
+        "Loaded %s weights in %.1f s; numerics id %s",
+        loader.main_format,
+        time.perf_counter() - began,
+        numerics,
+    )

@@ -1,10 +1,11 @@
 """The scheduler as an actor: it keeps the worker busy, asks the drafter, and reports to the router."""
 
+from collections import deque
 from dataclasses import dataclass
 from functools import partial
 
 from greenroom.actors.scheduler.grammars import Grammars
-from greenroom.actors.scheduler.scheduler import Scheduler
+from greenroom.actors.scheduler.scheduler import WORTH_A_GAP, Scheduler
 from greenroom.actors.scheduler.speculation import Speculation
 from greenroom.spec.options import Deployment
 from greenroom.transport.actor import Actor, PeerDown, PeerUp, Runtime
@@ -52,8 +53,8 @@ class SchedulerActor(Actor):
         self._waking = False
         self._drafter_is_free = False  # up, and owing no answer
         self._awaiting_drafts = False
-        # Streams and rows, if the step in flight only decodes.
-        self._decode_shape: tuple[int, int] | None = None
+        # For each step in flight that only decodes, its streams and rows.
+        self._decode_shapes: deque[tuple[int, int] | None] = deque()
 
     def handle(self, message: object) -> None:
         match message:
@@ -72,14 +73,23 @@ class SchedulerActor(Actor):
     def _serve(self, scheduler: Scheduler, message: object) -> None:
         match message:
             case StepResult():
-                if self._decode_shape:
-                    self._speculation.cost.observe(*self._decode_shape, message.model_s)
+                if shape := self._decode_shapes.popleft():
+                    self._speculation.cost.observe(*shape, message.model_s)
                 self._unreported += scheduler.confirm(message)
-                self._advance(scheduler)
+                if self._awaiting_drafts:  # they will follow older tokens, and the worker is now idle
+                    self._step(scheduler)
+                else:
+                    self._advance(scheduler)
             case Drafts():
                 self._drafter_is_free = True
                 if self._awaiting_drafts:
-                    self._step(scheduler, self._speculation.choose(len(scheduler.streams()), message.drafts))
+                    streams = scheduler.streams()
+                    under_way = {sequence.id for sequence in streams if not sequence.gap}
+                    least_gain = WORTH_A_GAP * scheduler.overlaps
+                    self._step(
+                        scheduler,
+                        self._speculation.choose(len(streams), message.drafts, under_way, least_gain),
+                    )
             case DraftDeadline(self._speculation.round) if self._awaiting_drafts:
                 self._step(scheduler)
             case Submit():
@@ -122,11 +132,12 @@ class SchedulerActor(Actor):
         self._awaiting_drafts = False
         # The next step goes out before the report, so that a worker on another host starts at once.
         if not scheduler.busy:
-            streams = len(scheduler.streams()) if self._drafter else 0
+            decodes = bool(self._drafter and scheduler.streams())
             if step := scheduler.schedule(drafts):
                 self.send(self._worker, step)
-                self._decode_shape = (
-                    (streams, streams + sum(map(len, step.drafts.values()))) if streams else None
-                )
+                rows = sum(count for _, _, count, _ in step.spans)
+                self._decode_shapes.append((len(step.spans), rows) if decodes else None)
+                if not scheduler.busy:
+                    self._wake()  # to queue another behind it
         outputs, self._unreported = self._unreported, []
         self.send(self._router, Outputs(outputs, scheduler.take_stats()))

@@ -21,7 +21,8 @@ class EncoderSchedulerActor(Actor):
         super().__init__(runtime)
         self._router = deployment.topology.peer(runtime.name, "router")
         self._worker = deployment.topology.peer(runtime.name, "worker")
-        self._queue = EncoderQueue(deployment.model_of(runtime.name).batch)
+        self._options = deployment.model_of(runtime.name).batch
+        self._queue = EncoderQueue(self._options)
         self._limits: CacheInfo | None = None
         self._waking = False
 
@@ -29,6 +30,7 @@ class EncoderSchedulerActor(Actor):
         match message:
             case WorkerReady() if self._limits is None:
                 self._limits = message.cache
+                self._queue = EncoderQueue(self._options.or_step_tokens(self._limits.default_step_tokens))
                 self.send(self._router, Availability(self._limits))
             case _ if self._limits is not None:
                 self._serve(message)

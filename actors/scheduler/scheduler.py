@@ -3,10 +3,10 @@
 import itertools
 import time
 from bisect import insort
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Mapping
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 from greenroom.actors.scheduler.sequence import Sequence
 from greenroom.kv.keys import scope_key
@@ -29,15 +29,32 @@ from greenroom.transport.messages import (
 )
 
 FULL_ATTENTION = 0  # the cache group in which every layer keeps every token
+# No step can be queued behind one with drafts, so where steps overlap, drafts must add this share of tokens.
+WORTH_A_GAP = 0.25
 _by_order = attrgetter("order")
 
 
+class Share(NamedTuple):
+    """A sequence's part in a step in flight."""
+
+    sequence: Sequence
+    slot: int
+    end: int  # of the positions that it is sure to compute
+    rows: int  # of output
+    draft: list[int]
+
+
 class Scheduler:
-    """Call `schedule` for a step, then `confirm` with its result, in turn."""
+    """Call `schedule` for a step unless it is `busy`, and `confirm` with each result in order.
+
+    The worker runs steps in order. So a sequence can give up its slot and blocks while a step still
+    uses them: whoever gets them next comes in a later step.
+    """
 
     def __init__(self, options: BatchOptions, cache: CacheInfo) -> None:
         self.pool = BlockPool(cache.num_blocks)
-        self._options = options
+        self.overlaps = cache.steps_in_flight > 1
+        self._options = options = options.or_step_tokens(cache.default_step_tokens)
         self._block_size = cache.block_size
         self._model_key = cache.model_key
         self._sequences: dict[int, Sequence] = {}
@@ -47,23 +64,21 @@ class Scheduler:
         self._free_slots = list(range(min(options.max_num_seqs, options.max_num_batched_tokens)))
         self._arrivals = itertools.count()
         self._step_number = 0
-        self._was_idle = True
-        self._in_flight: list[tuple[Sequence, int]] = []  # each with its count of output rows
-        self._deferred: list[tuple[int, Action]] = []
+        self._first_after_idle = 1  # a step's number
+        self._in_flight: deque[list[Share]] = deque()
+        self._has_drafts_in_flight = False  # whose sequences' next positions are not known
         self._tally: dict[str, Any] = defaultdict(int)  # the counts of the next EngineStats
 
     @property
     def busy(self) -> bool:
-        return bool(self._in_flight)
+        return len(self._in_flight) > self.overlaps or self._has_drafts_in_flight
 
     def __contains__(self, sequence_id: object) -> bool:
         return sequence_id in self._sequences
 
     def streams(self) -> list[Sequence]:
         """The running sequences, if the next step will only decode. Otherwise nothing."""
-        prompts = any(
-            len(s.tokens) - s.num_scheduled > 1 or len(s.tokens) == s.prompt_length for s in self._running
-        )
+        prompts = any(s.gap > 1 or len(s.tokens) == s.prompt_length for s in self._running)
         return [] if prompts or (self._waiting and self._free_slots) else self._running
 
     def submit(self, new: Submit, grammar: int | None = None, held: bool = False) -> None:
@@ -86,9 +101,7 @@ class Scheduler:
             insort(self._waiting, sequence, key=_by_order)
 
     def control(self, sequence_id: int, action: Action) -> None:
-        if self.busy:  # a step pins its blocks until it is acknowledged
-            self._deferred.append((sequence_id, action))
-        elif sequence := self._sequences.get(sequence_id):
+        if sequence := self._sequences.get(sequence_id):
             if action == "abort":
                 self._end(sequence)
             elif action == "hold":
@@ -109,12 +122,14 @@ class Scheduler:
         """
         assert not self.busy
         step = Step(self._step_number + 1, [], [], [], {})
+        shares: list[Share] = []
         running, waiting = self._running, self._waiting
         # Streams may hold every slot and every token, and must not thereby keep a higher priority out.
         if waiting and not self._free_slots and waiting[0].order[0] < running[-1].order[0]:
             self._preempt(running[-1])
         # A token is set aside for each stream, so that no long prompt can stall it.
-        streams = {s for s in running if len(s.tokens) - s.num_scheduled == 1}
+        streams = {s for s in running if s.gap <= 1}
+        drafts = self._guesses(streams, drafts or {})
         spare_tokens = self._options.max_num_batched_tokens - len(streams)
         spare_rows = self._options.extra_output_rows
         admitting = True
@@ -130,57 +145,59 @@ class Scheduler:
             sequence = running[index]
             index += 1
             if sequence in streams:
+                if not sequence.gap and sequence.tokens_left <= 0:
+                    continue  # its last token is on the way
                 if not self._grow(sequence):
                     break
-                draft = drafts.get(sequence.id) if drafts else None
-                if sequence.forced and (draft or [])[: len(sequence.forced)] != sequence.forced:
-                    draft = sequence.forced
-                if draft:
-                    guesses = self._attach_draft(sequence, draft[: min(spare_tokens, spare_rows)], step)
-                    spare_tokens -= guesses
-                    spare_rows -= guesses
-                self._add_span(sequence, 1, 1, step)
+                if draft := drafts.get(sequence.id, []):
+                    draft = self._fit_draft(sequence, draft[: min(spare_tokens, spare_rows)])
+                    spare_tokens -= len(draft)
+                    spare_rows -= len(draft)
+                shares.append(self._add_span(sequence, 1, 1, draft, step))
                 continue
             self._adopt_cached_blocks(sequence)
-            start, first_output = sequence.num_scheduled, sequence.first_output_position
+            start = sequence.num_scheduled
+            first_output = max(start, sequence.first_output_position)
             end = min(len(sequence.tokens), start + spare_tokens, first_output + 1 + spare_rows)
             if end > start:
                 outputs = max(0, end - first_output)
                 spare_tokens -= end - start
                 spare_rows -= max(0, outputs - 1)
-                self._add_span(sequence, end - start, outputs, step)
+                shares.append(self._add_span(sequence, end - start, outputs, [], step))
             if end < len(sequence.tokens):
                 spare_tokens = 0  # later prompts may share what is left of this one
         if not step.spans:
-            self._was_idle = True
+            if not self._in_flight:
+                self._first_after_idle = step.number
             return None
         self._step_number = step.number
+        self._in_flight.append(shares)
+        self._has_drafts_in_flight = bool(step.drafts)
         return step
 
     def confirm(self, result: StepResult) -> list[Output]:
-        assert self.busy and result.number == self._step_number
+        shares = self._in_flight.popleft()
+        assert result.number == self._step_number - len(self._in_flight)
+        self._has_drafts_in_flight &= bool(self._in_flight)
         outputs = []
         row = 0
-        for sequence, rows in self._in_flight:
-            sequence.num_computed = sequence.num_scheduled
-            assert sequence.slot is not None
-            if sequence.slot in result.errors:
+        for sequence, slot, end, rows, draft in shares:
+            row += rows
+            sequence.num_steps -= 1
+            if self._sequences.get(sequence.id) is not sequence:
+                continue  # it was aborted, or the step before gave its last token
+            sequence.num_computed = min(end, sequence.num_scheduled)
+            if slot in result.errors:
                 index = len(sequence.tokens) - sequence.prompt_length
-                outputs.append(Output(sequence.id, index, [], error=result.errors[sequence.slot]))
+                outputs.append(Output(sequence.id, index, [], error=result.errors[slot]))
                 self._end(sequence)
             elif rows:
-                sequence.forced = result.forced.get(sequence.slot)
-                outputs.append(self._take_rows(sequence, result, row, rows))
-            row += rows
-        self._in_flight = []
+                sequence.forced = result.forced.get(slot)
+                outputs.append(self._take_rows(sequence, result, row - rows, rows, draft))
         self._tally["steps"] += 1
         self._tally["model_s"] += result.model_s
-        if not self._was_idle:
+        if result.number != self._first_after_idle:
             self._tally["between_steps_s"] += result.since_last_s
-        self._was_idle = False
-        deferred, self._deferred = self._deferred, []
-        for sequence_id, action in deferred:
-            self.control(sequence_id, action)
         return outputs
 
     def take_stats(self) -> EngineStats:
@@ -193,6 +210,8 @@ class Scheduler:
 
     def _admit(self, sequence: Sequence, index: int, step: Step) -> bool:
         """Gives it a slot, and blocks for all its tokens, so that a prompt never stalls half-way."""
+        if sequence.num_steps:
+            return False  # it left while in flight, and has yet to hear what that step gave
         hits = self._find_cached_blocks(sequence, 0)
         fresh = ceil_div(len(sequence.tokens), self._block_size) - len(hits)
         while not self._free_slots or fresh + self.pool.count_free(hits) > self.pool.num_free:
@@ -238,7 +257,7 @@ class Scheduler:
 
     def _grow(self, sequence: Sequence) -> bool:
         """Makes room for its newest token. False if that took preempting the sequence itself."""
-        if len(sequence.tokens) > len(sequence.blocks) * self._block_size:
+        if sequence.num_scheduled >= len(sequence.blocks) * self._block_size:
             while not self.pool.num_free:
                 self._preempt(victim := self._running[-1])
                 if victim is sequence:
@@ -246,40 +265,54 @@ class Scheduler:
             sequence.blocks.append(self.pool.allocate())
         return True
 
-    def _attach_draft(self, sequence: Sequence, draft: list[int], step: Step) -> int:
-        """Returns how much of it fits. A guess is never worth preempting for."""
-        room = (len(sequence.blocks) + self.pool.num_free) * self._block_size - len(sequence.tokens)
-        if draft := draft[: max(0, min(room, sequence.tokens_left - 1))]:
-            while len(sequence.blocks) * self._block_size < len(sequence.tokens) + len(draft):
-                sequence.blocks.append(self.pool.allocate())
-            assert sequence.slot is not None
-            sequence.draft = step.drafts[sequence.slot] = draft
-        return len(draft)
+    def _guesses(self, streams: set[Sequence], drafts: Mapping[int, list[int]]) -> dict[int, list[int]]:
+        """Drafts and forced tokens follow a sequence's known tokens, so the first may be under way."""
+        guesses = {}
+        for sequence in streams:
+            draft, forced = drafts.get(sequence.id), sequence.forced
+            if forced and (draft or [])[: len(forced)] != forced:
+                draft = forced
+            if draft:
+                guesses[sequence.id] = draft[1 - sequence.gap :]
+        too_few = self.overlaps and sum(map(len, guesses.values())) < WORTH_A_GAP * len(streams)
+        return {} if too_few else guesses
 
-    def _add_span(self, sequence: Sequence, count: int, outputs: int, step: Step) -> None:
+    def _fit_draft(self, sequence: Sequence, draft: list[int]) -> list[int]:
+        """Returns as much of it as fits. A guess is never worth preempting for."""
+        known = sequence.num_scheduled + 1
+        room = (len(sequence.blocks) + self.pool.num_free) * self._block_size - known
+        if draft := draft[: max(0, min(room, sequence.tokens_left - 1))]:
+            while len(sequence.blocks) * self._block_size < known + len(draft):
+                sequence.blocks.append(self.pool.allocate())
+        return draft
+
+    def _add_span(self, sequence: Sequence, count: int, outputs: int, draft: list[int], step: Step) -> Share:
         slot, start = sequence.slot, sequence.num_scheduled
         assert slot is not None
         self._advance_to(sequence, start + count)
         if (sent := sequence.num_blocks_sent) < len(sequence.blocks):
             step.table_updates.append(TableUpdate(slot, FULL_ATTENTION, sent, sequence.blocks[sent:]))
             sequence.num_blocks_sent = len(sequence.blocks)
-        if sequence.draft:
-            count = outputs = 1 + len(sequence.draft)
-        step.spans.append((slot, start, count, outputs))
-        self._in_flight.append((sequence, outputs))
+        if draft:
+            step.drafts[slot] = draft
+        step.spans.append((slot, start, count + len(draft), outputs + len(draft)))
+        sequence.num_steps += 1
+        return Share(sequence, slot, start + count, outputs + len(draft), draft)
 
     def _advance_to(self, sequence: Sequence, position: int) -> None:
-        """Publishes the blocks that this fills. A guess counts only once it has been verified."""
+        """Publishes the blocks that this fills, as far as their tokens are known. A guess is not."""
         sequence.num_scheduled = position
         if position > sequence.furthest:
             sequence.furthest = position
-        first, end = sequence.num_published, position // self._block_size
+        first, end = sequence.num_published, min(position, len(sequence.tokens)) // self._block_size
         if end > first and self._options.enable_prefix_caching:
             for index, key in enumerate(sequence.keys(first, end, self._block_size), first):
                 self.pool.publish(sequence.blocks[index], key)
             sequence.num_published = end
 
-    def _take_rows(self, sequence: Sequence, result: StepResult, row: int, rows: int) -> Output:
+    def _take_rows(
+        self, sequence: Sequence, result: StepResult, row: int, rows: int, draft: list[int]
+    ) -> Output:
         index = len(sequence.tokens) - sequence.prompt_length
         prompt_scores = None
         if sequence.num_to_score:
@@ -296,11 +329,13 @@ class Scheduler:
             admitted = Admitted(sequence.num_cached, sequence.queued_s or 0.0)
             self._tally["prefix_queries"] += sequence.prompt_length
             self._tally["prefix_hits"] += sequence.num_cached
-        if sequence.draft:
-            new = self._take_verified(sequence, sequence.draft, result.token_ids[row : row + rows])
+        if draft:
+            new = self._take_verified(sequence, draft, result.token_ids[row : row + rows])
         else:
             new = [result.token_ids[row]] if sequence.max_tokens else []
             sequence.tokens += new
+            if sequence.num_steps and sequence.slot is not None:  # the next step computes this token
+                self._advance_to(sequence, sequence.num_scheduled)
         scores = None
         if sequence.sampling.logprobs is not None:
             scores = [result.scores[row + offset] for offset in range(len(new))]
@@ -318,9 +353,9 @@ class Scheduler:
         new, stops = verified(draft, sampled), sequence.sampling.stop_token_ids
         new = new[: next((count for count, token in enumerate(new, 1) if token in stops), None)]
         sequence.tokens += new
-        sequence.draft = None
-        self._advance_to(sequence, len(sequence.tokens) - 1)
-        sequence.num_computed = sequence.num_scheduled
+        if sequence.slot is not None:
+            self._advance_to(sequence, len(sequence.tokens) - 1)
+            sequence.num_computed = sequence.num_scheduled
         self._tally["draft_tokens"] += len(draft)
         self._tally["accepted_tokens"] += len(new) - 1
         return new

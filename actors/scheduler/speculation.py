@@ -41,14 +41,20 @@ class Speculation:
             self.round, list(map(self._context, streams)), ended, max(LEAST_CONFIDENCE, break_even)
         )
 
-    def choose(self, streams: int, drafts: list[Draft]) -> dict[int, list[int]]:
-        """Takes the surest guesses of the whole batch, as many as give the most tokens a second."""
+    def choose(
+        self, streams: int, drafts: list[Draft], under_way: Container[int] = (), least_gain: float = 0.0
+    ) -> dict[int, list[int]]:
+        """Takes the surest guesses of the whole batch, as many as give the most tokens a second.
+
+        The first guess of a sequence in `under_way` is at a token that a step in flight will give.
+        """
         if not streams:  # since the drafter was asked, they have ended or a prompt has come
             return {}
         guesses = sorted(
             (-confidence, length, index)
             for index, draft in enumerate(drafts)
             for length, confidence in enumerate(draft.confidences, 1)
+            if length > (draft.sequence_id in under_way)
         )
         tokens, time = float(streams), 1.0
         best_rate, best_count = tokens, 0
@@ -59,8 +65,10 @@ class Speculation:
                 best_rate, best_count = tokens / time, count
         # Drafting takes time for each stream. After a round that gained little, a batch of n streams
         # rests for n - 1 steps, so fruitless drafting costs what it costs a single stream.
-        if best_rate < WORTHWHILE_GAIN * streams:
+        if best_rate < max(WORTHWHILE_GAIN, 1 + least_gain) * streams:
             self._rest = streams - 1
+            if least_gain:
+                return {}
         # A draft's confidences only fall, so its longest chosen prefix comes last.
         return {drafts[i].sequence_id: drafts[i].token_ids[:length] for _, length, i in guesses[:best_count]}
 

@@ -5,14 +5,14 @@ from typing import Annotated, Any, ClassVar, Literal
 from msgspec import Meta
 
 from greenroom.gateway.bodies import Body, Count, Int32, Strict
+from greenroom.spec.sampling import MAX_ALTERNATIVES
 
 MAX_CHOICES = 128
 MAX_PROMPTS = 1024
 MAX_MESSAGES = 16384
-MAX_LOGPROBS = 20
 MAX_TOOLS = 1024
 
-Alternatives = Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)]
+Alternatives = Annotated[int, Meta(ge=0, le=MAX_ALTERNATIVES)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Stop = Annotated[str, Meta(max_length=1024)]
 ToolName = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$(?!\n)")]

@@ -109,13 +109,23 @@ class Recorder:
         self._project(x, [(gate, out, False), (up, out, True)])
         return out
 
-    def attention(self, q: Value, k: Value, v: Value, rotation: Symbol, layer: AttentionLayer) -> Symbol:
+    def attention(
+        self,
+        q: Value,
+        k: Value,
+        v: Value,
+        rotation: Symbol,
+        layer: AttentionLayer,
+        sinks: Array | None = None,
+    ) -> Symbol:
         q, k, v = self.computed(q), self.computed(k), self.computed(v)
         assert q.width == layer.heads * layer.head_dim and rotation.width == layer.head_dim
         assert k.width == v.width == layer.kv_heads * layer.head_dim
         out = self._new(q.width)
+        assert sinks is None or len(sinks) == layer.heads
+        sink_list = [] if sinks is None else sinks.tolist()
         shape = self._native.AttentionShape(
-            layer.heads, layer.kv_heads, layer.head_dim, layer.window or 0, layer.scale
+            layer.heads, layer.kv_heads, layer.head_dim, layer.window or 0, layer.scale, sink_list
         )
         self.program.attention(
             q.native, k.native, v.native, rotation.native, shape, self._cache(layer), out.native

@@ -10,6 +10,7 @@ from greenroom.kernels.backend import Capacity, Forward, SequenceState, Span, Wh
 from greenroom.kernels.reference.ops import Linear, ReferenceOps
 from greenroom.kernels.reference.sampler import ReferenceSampler
 from greenroom.kernels.weights import GROUP, Array, Dense, Quantized, Weight
+from greenroom.spec.options import KV_BYTES
 from greenroom.spec.sampling import SamplingParams, TokenScores
 
 
@@ -51,6 +52,8 @@ class ReferenceExecutor:
 
 
 class ReferenceBackend:
+    kv_dtypes = tuple(KV_BYTES)
+
     def __init__(self, threads: int) -> None:
         torch.set_num_threads(threads)
         self.description = f"reference (torch {torch.__version__}), {threads} threads"

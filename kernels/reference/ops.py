@@ -70,13 +70,22 @@ class ReferenceOps:
     def swiglu(self, x: Tensor, gate: Linear, up: Linear) -> Tensor:
         return functional.silu(self.linear(x, gate)) * self.linear(x, up)
 
-    def attention(self, q: Tensor, k: Tensor, v: Tensor, rotation: Tensor, layer: AttentionLayer) -> Tensor:
+    def attention(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        rotation: Tensor,
+        layer: AttentionLayer,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         q, k, v = (torch.unflatten(x, -1, (-1, layer.head_dim)) for x in (q, k, v))
         q, k = _rotate(q, rotation), _rotate(k, rotation)
         cache = self._cache_of(layer)
         slots = [self._slots(span, layer.cache_group) for span in self._spans]
         new_slots = torch.cat([own[-count:] for own, count in zip(slots, self._counts, strict=True)])
-        cache[new_slots] = torch.stack([k, v], dim=1).to(cache.dtype)
+        largest = torch.finfo(cache.dtype).max if cache.itemsize == 1 else torch.inf
+        cache[new_slots] = torch.stack([k, v], dim=1).clamp(-largest, largest).to(cache.dtype)
         outputs = []
         for queries, own in zip(torch.split(q, self._counts), slots, strict=True):
             self._tick()
@@ -87,7 +96,10 @@ class ReferenceOps:
             distance = positions[-len(queries) :, None] - positions
             hidden = (distance < 0) | (distance >= (layer.window or len(own)))
             scores = torch.einsum("qhd,khd->hqk", queries, keys) * layer.scale
-            weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+            scores = scores.masked_fill(hidden, -torch.inf)
+            if sinks is not None:
+                scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(queries), 1)], dim=-1)
+            weights = scores.softmax(-1)[..., : len(own)]
             outputs.append(torch.einsum("hqk,khd->qhd", weights, values).flatten(1))
         return torch.cat(outputs)
 
@@ -140,7 +152,8 @@ class ReferenceOps:
         if layer.index not in self._caches:
             capacity = self._capacity
             shape = (capacity.num_blocks * capacity.block_size, 2, layer.kv_heads, layer.head_dim)
-            self._caches[layer.index] = torch.empty(shape, dtype=getattr(torch, capacity.kv_dtype))
+            dtype = torch.float8_e4m3fn if capacity.kv_dtype == "fp8" else getattr(torch, capacity.kv_dtype)
+            self._caches[layer.index] = torch.empty(shape, dtype=dtype)
         return self._caches[layer.index]
 
     def _slots(self, span: Span, group: int) -> Tensor:

@@ -156,3 +156,25 @@ def test_a_model_that_a_list_has_swallowed(tiny, flag):
 )
 def test_a_mistake_in_the_gateways_flags(tiny, flags, env, expected):
     assert expected in refusal(tiny, *flags, env=env)
+
+
+@pytest.mark.parametrize(
+    ("flags", "env", "expected"),
+    [
+        (["--device", "cuda"], {"TRITON_INTERPRET": "0"}, "--device cpu"),
+        (["--device", "cuda"], {}, "TRITON_INTERPRET"),
+        (["--device", "cpu", "--backend", "triton"], {"TRITON_INTERPRET": "0"}, "TRITON_INTERPRET=1"),
+        (["--kv-cache-dtype", "fp8"], {}, "cannot read a KV cache of fp8"),
+    ],
+    ids=str,
+)
+def test_a_device_that_cannot_do_it(tiny, flags, env, expected):
+    assert expected in refusal(tiny, *flags, env=env)
+
+
+def test_a_device_that_contradicts_the_topology(tiny, tmp_path):
+    text = SHIPPED["default"].read_text().replace("[hosts.engine]", '[hosts.engine]\ndevice = "cuda:1"')
+    (tmp_path / "gpu.toml").write_text(text)
+    assert "cpu, but its worker's host has cuda:1" in refusal(
+        tiny, "--topology", tmp_path / "gpu.toml", "--device", "cpu"
+    )

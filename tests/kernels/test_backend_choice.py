@@ -2,9 +2,11 @@ import sys
 
 import pytest
 
-from greenroom.kernels.backend import open_backend
+from greenroom.kernels.choice import choose_backend, open_backend
 from greenroom.kernels.cpu.backend import ISA_VARIABLE, instruction_sets
 from greenroom.spec.errors import SetupError
+from greenroom.spec.machine import may_have_gpu
+from greenroom.spec.options import WorkerOptions
 
 
 def test_the_default_is_the_best_native_instruction_set(monkeypatch):
@@ -38,3 +40,37 @@ def test_unknown_names_are_refused(monkeypatch):
     monkeypatch.setenv(ISA_VARIABLE, "mmx")
     with pytest.raises(SetupError, match="portable"):
         open_backend(None, 1)
+
+
+@pytest.mark.parametrize("driver", ["nvidiactl", "kfd", "null"])
+def test_a_gpu_is_looked_for_where_there_is_a_driver_and_it_is_not_hidden(monkeypatch, tmp_path, driver):
+    (tmp_path / "dev").mkdir()
+    (tmp_path / "dev" / driver).touch()
+    assert not may_have_gpu(tmp_path)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    assert may_have_gpu(tmp_path) == (driver != "null")
+
+
+def test_a_gpu_is_the_default_and_one_that_cannot_be_used_is_explained(monkeypatch, caplog):
+    monkeypatch.setattr("greenroom.kernels.choice.may_have_gpu", lambda: True)
+    assert choose_backend(WorkerOptions(), 1).description.startswith("cpu")
+    assert "Using the CPU instead" in caplog.text
+    monkeypatch.setattr("greenroom.kernels.triton.backend.open_triton", lambda options, threads: "the GPU")
+    assert choose_backend(WorkerOptions(), 1) == "the GPU"
+    for options in (WorkerOptions(device="cpu"), WorkerOptions(backend="cpu")):
+        assert choose_backend(options, 1).description.startswith("cpu")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"enforce_eager": True}, "--enforce-eager is for a GPU"),
+        ({"gpu_memory_utilization": 0.5}, "--gpu-memory-utilization is for a GPU"),
+        ({"exact": True, "backend": "reference"}, "cannot keep --exact"),
+        ({"device": "cuda:0", "backend": "cpu"}, "cannot run on cuda:0"),
+    ],
+    ids=str,
+)
+def test_an_option_that_would_do_nothing_is_refused(options, message):
+    with pytest.raises(SetupError, match=message):
+        choose_backend(WorkerOptions(**options), 1)

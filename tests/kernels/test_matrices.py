@@ -6,7 +6,8 @@ import gguf
 import numpy as np
 import pytest
 
-from greenroom.kernels.backend import Capacity, SequenceState, open_backend
+from greenroom.kernels.backend import Capacity, SequenceState
+from greenroom.kernels.choice import open_backend
 from greenroom.kernels.cpu.backend import CpuBackend, instruction_sets
 from greenroom.kernels.weights import CODE_FORMATS, NUMPY_TYPES, Dense, Quantized
 from greenroom.spec.sampling import SamplingParams

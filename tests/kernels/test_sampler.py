@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from greenroom.kernels.backend import Capacity, SequenceState, open_backend
+from greenroom.kernels.backend import Capacity, SequenceState
+from greenroom.kernels.choice import open_backend
 from greenroom.kernels.cpu.backend import CpuBackend, instruction_sets
 from greenroom.kernels.weights import Dense
 from greenroom.spec.sampling import SamplingParams

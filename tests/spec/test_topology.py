@@ -57,6 +57,9 @@ def test_another_encoding_is_named(tmp_path):
         ("cores =", "core =", "Did you mean 'cores'?"),
         ("[0, 1]", "[]", "cores"),
         ("[0, 1]", '"0-1"', "cores"),
+        ("cores = [0, 1]", 'device = "gpu0"', "'gpu0' is not auto, cpu, cuda or cuda:N"),
+        ("cores = [0, 1]", "device = 0", "device"),
+        ("[hosts.a]", '[hosts.a]\ndevice = "cuda"', "'a' has a GPU but no worker"),
         ("hang_timeout_s", "hang_timeout", "Did you mean 'hang_timeout_s'?"),
         ("= 3", "= 0.001", "hang_timeout_s"),
         ("= 3", "= nan", "hang_timeout_s"),
@@ -76,6 +79,14 @@ def test_a_mistake_is_named_with_its_file(tmp_path, old, new, expected):
         load(tmp_path, TEXT.replace(old, new))
     assert "mine.toml" in str(caught.value)
     assert len(str(caught.value).splitlines()) == 2
+
+
+@pytest.mark.parametrize(
+    ("text", "device"), [("cuda", "cuda:0"), ("cuda:03", "cuda:3"), ("cpu", "cpu"), ("auto", None)]
+)
+def test_a_worker_has_its_hosts_device(tmp_path, text, device):
+    topology = load(tmp_path, TEXT.replace("cores = [0, 1]", f'device = "{text}"'))
+    assert (topology.device_of(""), topology.device_of("other")) == (device, None)
 
 
 def test_only_the_scheduler_and_worker_restart_together():

@@ -21,6 +21,7 @@ class Engine:
         self.checkpoint = find_checkpoint(str(path))
         self.runner, self.cache = start_runner(self.checkpoint, worker, self.batch, backend_object)
         self.scheduler = Scheduler(self.batch, self.cache)
+        self.steps, self.overlapped_steps, self._in_flight = [], 0, 0
 
     @cached_property
     def compiler(self):
@@ -46,8 +47,20 @@ class Engine:
         self.scheduler.submit(submit, number)
 
     def step(self, drafts=None):
-        step = self.scheduler.schedule(drafts)
-        return step and self.scheduler.confirm(self.runner.run(step))
+        """The outputs of the next step to finish, with as many in flight as the runner takes."""
+        if not self.scheduler.overlaps:
+            step = self.scheduler.schedule(drafts)
+            return step and self.scheduler.confirm(self.runner.run(step))
+        while not self.scheduler.busy and (step := self.scheduler.schedule(drafts)):
+            self.runner.launch(step)
+            self.steps.append(step)
+            self.overlapped_steps += self._in_flight
+            self._in_flight += 1
+        if not self._in_flight:
+            return None
+        self._in_flight -= 1
+        self.runner.wait()
+        return self.scheduler.confirm(self.runner.finish())
 
     def generate(self, submits, guess=lambda id, generated: []):
         """Each sequence's tokens, scores and prompt scores, by id."""

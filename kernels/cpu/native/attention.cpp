@@ -182,6 +182,11 @@ class AttentionOp : public Op {
     for (int i = 0; i < num_queries(unit); ++i) {
       Partial& total = totals[i * partial_size_];
       float* out = out_.row(unit.first_row + i / heads_per_kv_) + offset_in_row(unit, i);
+      if (!shape_.sinks.empty()) {
+        const float above = shape_.sinks[offset_in_row(unit, i) / dim_] - total.peak;
+        const float decay = exp_nonpositive(-std::fabs(above));
+        total.weight += above > 0 ? 1 / decay : decay;
+      }
       const float inverse = 1 / total.weight;
       for (int d = 0; d < dim_; ++d) out[d] = total.sums()[d] * inverse;
     }

@@ -188,7 +188,8 @@ void bind_program(nb::module_& m) {
                           int block_size) {
         new (self) KvCache{bytes_of<void>(data, 0), type, group, blocks, block_size};
       });
-  nb::class_<AttentionShape>(m, "AttentionShape").def(nb::init<int, int, int, int, float>());
+  nb::class_<AttentionShape>(m, "AttentionShape")
+      .def(nb::init<int, int, int, int, float, std::vector<float>>());
   nb::enum_<Activation>(m, "Activation")
       .value("none", Activation::kNone)
       .value("gelu", Activation::kGelu)

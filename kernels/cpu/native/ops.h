@@ -28,6 +28,7 @@ struct AttentionShape {
   int heads, kv_heads, head_dim;
   int window;  // 0 for none
   float scale;
+  std::vector<float> sinks;  // one for each head, or none
 };
 
 struct Expert {

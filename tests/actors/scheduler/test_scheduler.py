@@ -1,14 +1,18 @@
 """The real scheduler and runner over an invented model whose cache can be checked exactly."""
 
 import random
+from array import array
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from greenroom.actors.scheduler.scheduler import Scheduler
+from greenroom.kernels.backend import Sampled
 from greenroom.spec.options import BatchOptions
 from greenroom.spec.sampling import SamplingParams, TokenScores
 from greenroom.transport.messages import CacheInfo, Scope, Submit
-from greenroom.workers.runner import Runner
+from greenroom.workers.runner import OverlappingRunner, Runner
 
 BLOCK = 4
 STOP = 0
@@ -60,12 +64,33 @@ class InventedModel:
         return tokens, scores
 
 
+class InventedDevice(InventedModel):
+    """Like a device, it knows only what it was sent with the step, and its own last tokens."""
+
+    def forward(self, spans):
+        def sent(state):
+            tokens = [self.last_tokens[~token] if token < 0 else token for token in state.tokens]
+            return replace(state, tokens=array("i", tokens))
+
+        self.forwarded = self.run([(sent(state), *rest) for state, *rest in spans])
+
+    def sample(self, spans):
+        assert all(min(state.tokens) >= 0 for state, *_ in spans)
+        self.last_tokens, scores = self.forwarded
+        sampled = Sampled(self.last_tokens, scores, 0.0, 0.0)
+        return SimpleNamespace(wait=lambda: None, result=lambda: sampled)
+
+
 class Rig:
-    def __init__(self, num_blocks=1000, **options):
+    def __init__(self, num_blocks=1000, steps_in_flight=1, **options):
         options = BatchOptions(block_size=BLOCK, **options)
-        self.model = InventedModel(options)
-        self.runner = Runner(self.model, self.model)
-        self.scheduler = Scheduler(options, CacheInfo(num_blocks, BLOCK, "float16", num_blocks * BLOCK, b""))
+        self.model = (InventedModel if steps_in_flight == 1 else InventedDevice)(options)
+        self.runner = (Runner if steps_in_flight == 1 else OverlappingRunner)(self.model, self.model)
+        cache = CacheInfo(
+            num_blocks, BLOCK, "float16", num_blocks * BLOCK, b"", steps_in_flight=steps_in_flight
+        )
+        self.scheduler = Scheduler(options, cache)
+        self.steps, self.results, self.unfinished, self.overlapped = [], [], 0, 0
         self.submits, self.tokens, self.scored, self.cached, self.finished = {}, {}, {}, {}, []
 
     def submit(self, prompt, max_tokens=4, priority=0, salt=0, **sampling):
@@ -77,12 +102,23 @@ class Rig:
         self.scheduler.submit(self.submits[id])
         return id
 
-    def step(self, drafts=None, meanwhile=lambda: None):
-        step = self.scheduler.schedule(drafts)
-        meanwhile()
-        if step is None:
+    def step(self, drafts=None, meanwhile=lambda: None, worker_is_early=lambda: False):
+        while not self.scheduler.busy and (step := self.scheduler.schedule(drafts)):
+            self.steps.append(step)
+            self.overlapped += bool(self.unfinished or self.results)
+            if self.unfinished and worker_is_early():  # the scheduler has yet to hear of it
+                self.finish()
+            if self.scheduler.overlaps:
+                self.runner.launch(step)
+                self.unfinished += 1
+            else:
+                self.results.append(self.runner.run(step))
+            meanwhile()
+        if not self.results and not self.unfinished:
             return False
-        for output in self.scheduler.confirm(self.runner.run(step)):
+        if not self.results:
+            self.finish()
+        for output in self.scheduler.confirm(self.results.pop(0)):
             id = output.sequence_id
             assert id not in self.finished and output.first_index == len(self.tokens[id])
             self.tokens[id] += output.token_ids
@@ -95,6 +131,11 @@ class Rig:
                 self.finished.append(id)
         return True
 
+    def finish(self):
+        self.runner.wait()
+        self.results.append(self.runner.finish())
+        self.unfinished -= 1
+
     def run(self):
         for _ in range(5000):
             if not self.step():
@@ -103,10 +144,12 @@ class Rig:
 
 
 @pytest.mark.parametrize("seed", range(300))
-def test_any_traffic_gives_the_plain_answers_and_leaks_nothing(seed):
+@pytest.mark.parametrize("steps_in_flight", [1, 2])
+def test_any_traffic_gives_the_plain_answers_and_leaks_nothing(seed, steps_in_flight):
     rng = random.Random(seed)
     rig = Rig(
         num_blocks=rng.choice([15, 20, 40, 200]),
+        steps_in_flight=steps_in_flight,
         max_num_seqs=rng.randint(1, 8),
         max_num_batched_tokens=rng.choice([1, 3, 7, 16, 64]),
         enable_prefix_caching=rng.random() < 0.85,
@@ -140,7 +183,8 @@ def test_any_traffic_gives_the_plain_answers_and_leaks_nothing(seed):
 
     for _ in range(120):
         disturb()
-        rig.step({id: guess(id) for id in rig.submits if seed % 2 and rng.random() < 0.5}, meanwhile=disturb)
+        drafts = {id: guess(id) for id in rig.submits if seed % 2 and rng.random() < 0.5}
+        rig.step(drafts, meanwhile=disturb, worker_is_early=lambda: rng.random() < 0.3)
     for id in rig.submits:
         rig.scheduler.control(id, "resume")
     rig.run()
@@ -157,8 +201,9 @@ def test_any_traffic_gives_the_plain_answers_and_leaks_nothing(seed):
 
 
 @pytest.mark.parametrize("budget", [5, 16, 256])
-def test_requests_that_arrive_together_compute_their_prefix_once(budget):
-    rig = Rig(max_num_batched_tokens=budget)
+@pytest.mark.parametrize("steps_in_flight", [1, 2])
+def test_requests_that_arrive_together_compute_their_prefix_once(budget, steps_in_flight):
+    rig = Rig(steps_in_flight=steps_in_flight, max_num_batched_tokens=budget)
     ids = [rig.submit([*range(40), own], max_tokens=1) for own in range(4)]
     rig.run()
     assert rig.model.rows_computed == 40 + 4
@@ -226,3 +271,32 @@ def test_right_guesses_save_steps_and_are_counted():
     rig.step({id: [*plain_run(rig.submits[id])[1:6], 99]})
     stats = rig.scheduler.take_stats()
     assert (len(rig.tokens[id]), stats.steps, stats.draft_tokens, stats.accepted_tokens) == (7, 2, 6, 5)
+
+
+def test_overlapped_steps_compute_nothing_twice_and_publish_what_they_generate():
+    rig = Rig(steps_in_flight=2)
+    first = rig.submit(range(6), max_tokens=11)
+    rig.run()
+    assert (rig.model.rows_computed, len(rig.steps), rig.overlapped) == (6 + 10, 11, 10)
+    second = rig.submit([*range(6), *rig.tokens[first]])
+    rig.run()
+    assert rig.cached[second] == 16
+
+
+def test_a_stop_token_wastes_the_one_row_that_was_queued_behind_it():
+    rig = Rig(steps_in_flight=2)
+    id = rig.submit(range(6), max_tokens=50, stop_token_ids=(next_token(range(6)),))
+    rig.run()
+    assert (len(rig.tokens[id]), rig.model.rows_computed, rig.scheduler.pool.num_used) == (1, 6 + 1, 0)
+
+
+@pytest.mark.parametrize(("others", "drafts"), [(0, 3), (11, 3), (12, 0)])
+def test_a_draft_follows_a_step_in_flight_if_it_is_worth_the_gap_behind_it(others, drafts):
+    rig = Rig(steps_in_flight=2)
+    id, *_ = [rig.submit(range(own, own + 3), max_tokens=9) for own in range(1 + others)]
+    rig.step()
+    rig.step({id: plain_run(rig.submits[id])[1:5]})  # the step in flight gives the first of these
+    assert [len(draft) for draft in rig.steps[2].drafts.values()] == [drafts] * bool(drafts)
+    assert rig.scheduler.busy == bool(drafts)
+    rig.step()
+    assert len(rig.tokens[id]) == 3 + drafts

@@ -27,8 +27,9 @@ TOKEN = 7  # the only one that this model says
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_every_sequence_finishes_whenever_drafts_arrive(seed):
-    rng, pending, tokens = random.Random(seed), [], {}
+@pytest.mark.parametrize("steps_in_flight", [1, 2])
+def test_every_sequence_finishes_whenever_drafts_arrive(seed, steps_in_flight):
+    rng, pending, tokens, depths = random.Random(seed), [], {}, set()
 
     def send(to, message):
         match message:
@@ -36,6 +37,7 @@ def test_every_sequence_finishes_whenever_drafts_arrive(seed):
                 pending.append(
                     StepResult(message.number, [TOKEN] * sum(s[3] for s in message.spans), {}, 0.01)
                 )
+                depths.add(sum(isinstance(each, StepResult) for each in pending))
             case Propose():
                 guesses = [TOKEN, rng.choice([TOKEN, 0])]
                 pending.append(
@@ -58,7 +60,7 @@ def test_every_sequence_finishes_whenever_drafts_arrive(seed):
         runtime,
         Deployment(topology=find_topology("split"), models={"": ServedModel(checkpoint=None, names=())}),
     )
-    actor.handle(WorkerReady(CacheInfo(100, 16, "float16", 1600, b"")))
+    actor.handle(WorkerReady(CacheInfo(100, 16, "float16", 1600, b"", steps_in_flight=steps_in_flight)))
     actor.handle(PeerUp("drafter"))
     aborted = set()
     while pending or len(tokens) < 10:
@@ -73,5 +75,8 @@ def test_every_sequence_finishes_whenever_drafts_arrive(seed):
             pending[:] = [message for message in pending if not isinstance(message, Drafts)]
             actor.handle(PeerUp("drafter"))
         elif pending:
-            actor.handle(pending.pop(rng.randrange(len(pending))))
+            # Messages of one kind come from one sender, and so in order.
+            kind = type(rng.choice(pending))
+            actor.handle(pending.pop([type(each) for each in pending].index(kind)))
+    assert max(depths) == steps_in_flight
     assert all(own == [TOKEN] * 12 for id, own in tokens.items() if id not in aborted)

@@ -1,0 +1,1 @@
+"""The GPU back end. A model is recorded once as kernel launches over fixed buffers, and then replayed."""

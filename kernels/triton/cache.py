@@ -1,0 +1,193 @@
+"""The KV cache, and the kernels that fill it and move its blocks.
+
+A layer's memory is [block][keys, values][head][token][channel]. Kernels find it through a table of
+addresses, so graphs can be captured before it exists, and it can take just the memory that they leave.
+"""
+
+from dataclasses import dataclass
+
+import torch
+
+import triton
+import triton.language as tl
+from greenroom.kernels.ops import AttentionLayer
+from greenroom.kernels.triton.device import Device, upload
+from greenroom.kernels.triton.numerics import Pointer, Scalar, Tile, row_tile, tile_places, to_fp8
+from greenroom.spec.options import KV_BYTES, PAGE_TOKENS
+from greenroom.spec.sizes import round_up
+
+_ELEMENTS = {"float32": tl.float32, "float16": tl.float16, "bfloat16": tl.bfloat16, "fp8": tl.uint8}
+_COPY_WORDS = 2048
+
+
+@dataclass(frozen=True)
+class LayerCache:
+    address: torch.Tensor  # one int64
+    element: tl.dtype
+    block_size: int
+    head_stride: int  # a head's channels, padded so that every token's are aligned
+
+
+class KvCache:
+    def __init__(self, device: Device, dtype: str, block_size: int) -> None:
+        self.dtype = dtype
+        self.block_size = block_size
+        self.num_blocks = 0
+        self.block_bytes = 0  # over all layers
+        self._device = device
+        self._layers: list[tuple[LayerCache, int]] = []  # each with its bytes in a block
+
+    def add_layer(self, layer: AttentionLayer) -> LayerCache:
+        address = self._device.empty((1,), torch.int64).zero_()
+        own = LayerCache(
+            address, _ELEMENTS[self.dtype], self.block_size, round_up(layer.head_dim, PAGE_TOKENS)
+        )
+        size = 2 * layer.kv_heads * self.block_size * own.head_stride * KV_BYTES[self.dtype]
+        self._layers.append((own, size))
+        self.block_bytes += size
+        return own
+
+    def allocate(self, num_blocks: int) -> None:
+        """The memory is not cleared: attention reads only what was written."""
+        self.num_blocks = num_blocks
+        self.memory = self._device.empty((num_blocks * self.block_bytes,), torch.uint8)
+        places, before = [], 0
+        for own, size in self._layers:
+            own.address.fill_(self.memory.data_ptr() + num_blocks * before)
+            places.append((before // 4, size // 4))
+            before += size
+        self._places = upload(self._device, torch.tensor(places, dtype=torch.int64))
+
+    def gather(self, blocks: torch.Tensor, out: torch.Tensor) -> None:
+        """Row i of `out`, of `block_bytes` bytes, becomes block blocks[i] of every layer in turn."""
+        self._copy(blocks, out, to_cache=False)
+
+    def scatter(self, blocks: torch.Tensor, data: torch.Tensor) -> None:
+        """The reverse of `gather`."""
+        self._copy(blocks, data, to_cache=True)
+
+    def _copy(self, blocks: torch.Tensor, data: torch.Tensor, to_cache: bool) -> None:
+        if data.shape != (len(blocks), self.block_bytes) or not data.is_contiguous():
+            raise ValueError(f"{len(blocks)} blocks need as many rows of {self.block_bytes} bytes")
+        if len(blocks):
+            _copy_kernel[len(blocks), len(self._layers)](
+                *(self.memory.view(torch.int32), self.num_blocks, self._places, blocks),
+                *(data.view(torch.int32), self.block_bytes // 4),
+                TO_CACHE=to_cache,
+                BLOCK=_COPY_WORDS,
+            )
+
+
+@triton.jit
+def _copy_kernel(
+    cache: Pointer,
+    num_blocks: Scalar,
+    places: Pointer,
+    blocks: Pointer,
+    data: Pointer,
+    block_words: Scalar,
+    TO_CACHE: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    index, layer = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    before = tl.multiple_of(tl.load(places + 2 * layer), 16)
+    size = tl.multiple_of(tl.load(places + 2 * layer + 1), 16)
+    inside = cache + before * num_blocks + tl.load(blocks + index).to(tl.int64) * size
+    outside = data + index * block_words + before
+    for first in range(0, size, BLOCK):
+        words = first + tl.arange(0, BLOCK)
+        if TO_CACHE:
+            tl.store(inside + words, tl.load(outside + words, words < size), words < size)
+        else:
+            tl.store(outside + words, tl.load(inside + words, words < size), words < size)
+
+
+@triton.jit
+def layer_memory(address: Pointer, ELEMENT: tl.constexpr) -> Pointer:
+    return tl.multiple_of(tl.load(address).to(tl.pointer_type(ELEMENT)), 16)
+
+
+@triton.jit
+def _store(places: Tile, values: Tile, live: Tile) -> None:
+    if places.dtype.element_ty == tl.uint8:
+        tl.store(places, to_fp8(values), live)
+    else:
+        tl.store(places, values, live)
+
+
+@triton.jit
+def _rotated(heads: Tile, live: Tile, cos: Tile, sin: Tile, HALF: tl.constexpr) -> Tile:
+    first, second = tl.load(heads, live, 0.0).to(tl.float32), tl.load(heads + HALF, live, 0.0).to(tl.float32)
+    return first * cos - second * sin, second * cos + first * sin
+
+
+@triton.jit(do_not_specialize=["num_heads"])
+def _rotate_and_write_kernel(
+    q: Pointer,
+    q_stride: Scalar,
+    k: Pointer,
+    k_stride: Scalar,
+    v: Pointer,
+    v_stride: Scalar,
+    rotation: Pointer,
+    slots: Pointer,
+    address: Pointer,
+    queries: Pointer,
+    num_heads: Scalar,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    ELEMENT: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """A tile's row is one head of one token, and its columns are the pairs that turn together."""
+    HALF: tl.constexpr = DIM // 2
+    items, pairs, live = tile_places(num_heads, HALF, ROWS, COLUMNS)
+    rows, heads = items // HEADS, items % HEADS
+    columns = heads * DIM + pairs
+    cos = tl.load(rotation + rows * DIM + pairs, live, 0.0)
+    sin = tl.load(rotation + rows * DIM + HALF + pairs, live, 0.0)
+    first, second = _rotated(q + rows * q_stride + columns, live, cos, sin, HALF)
+    tl.store(queries + items * DIM + pairs, first, live)
+    tl.store(queries + items * DIM + HALF + pairs, second, live)
+
+    slot = tl.load(slots + rows, items < num_heads, -1).to(tl.int64)
+    live &= (slot >= 0) & (heads < KV_HEADS)
+    token = (slot // BLOCK_SIZE * 2 * KV_HEADS + heads) * BLOCK_SIZE + slot % BLOCK_SIZE
+    keys = layer_memory(address, ELEMENT) + token * HEAD_STRIDE + pairs
+    first, second = _rotated(k + rows * k_stride + columns, live, cos, sin, HALF)
+    _store(keys, first, live)
+    _store(keys + HALF, second, live)
+    values, source = keys + KV_HEADS * BLOCK_SIZE * HEAD_STRIDE, v + rows * v_stride + columns
+    _store(values, tl.load(source, live, 0.0).to(tl.float32), live)
+    _store(values + HALF, tl.load(source + HALF, live, 0.0).to(tl.float32), live)
+
+
+def rotate_and_write(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    rotation: torch.Tensor,
+    queries: torch.Tensor,
+    *,
+    slots: torch.Tensor,
+    cache: LayerCache,
+    layer: AttentionLayer,
+) -> None:
+    """Rotates q into `queries` and k into the cache, beside v. A padding row's slot is -1."""
+    grid, tile = row_tile(len(q) * layer.heads, layer.head_dim // 2, whole=True)
+    tile["num_warps"] *= 2  # a column is two channels
+    _rotate_and_write_kernel[grid](
+        *(q, q.stride(0), k, k.stride(0), v, v.stride(0), rotation, slots, cache.address, queries),
+        len(q) * layer.heads,
+        HEADS=layer.heads,
+        KV_HEADS=layer.kv_heads,
+        DIM=layer.head_dim,
+        ELEMENT=cache.element,
+        BLOCK_SIZE=cache.block_size,
+        HEAD_STRIDE=cache.head_stride,
+        **tile,
+    )

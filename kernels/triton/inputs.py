@@ -1,0 +1,155 @@
+"""What the kernels know of a step. It all goes to the device in one copy, and nothing is kept there.
+
+A graph holds addresses, so the columns for each row have fixed places. Block tables and attention's
+tasks follow, packed, and are found through listings. Sending whole tables costs 4 bytes for a block
+of which the step reads hundreds of kilobytes.
+"""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from greenroom.kernels.backend import STEPS_IN_FLIGHT, Capacity, Span
+from greenroom.kernels.triton.attention import Attention, Counts
+from greenroom.kernels.triton.attention_plan import Spans, ragged
+from greenroom.kernels.triton.device import Device
+from greenroom.kernels.triton.staging import Stage
+from greenroom.kernels.weights import Array
+from greenroom.spec.sizes import ceil_div, round_up
+
+_ALIGNMENT = 4  # words. Triton compiles a kernel again for a pointer that is aligned differently
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """A step's true sizes, for the launches that are in no graph."""
+
+    rows: int
+    output_rows: int
+    longest_span: int
+    tasks: dict[Attention, Counts] = field(default_factory=dict)
+
+
+class Column:
+    """Words at a fixed place. Launches may read `on_device` once the inputs are laid out."""
+
+    on_device: torch.Tensor
+
+    def __init__(self, start: int, size: int, padding: int) -> None:
+        self.place = slice(start, start + size)
+        self.padding = padding
+
+
+class StepInputs:
+    def __init__(self, device: Device, capacity: Capacity) -> None:
+        self._device = device
+        self._capacity = capacity
+        self._columns: list[Column] = []
+        self._slots: dict[int, Column] = {}  # by cache group
+        self._listings: dict[Attention, tuple[Column, int]] = {}  # each with its cache group
+        self._num_sent = 0
+        self.num_rows, self.num_output_rows = self._column(1), self._column(1)
+        self.tokens, self.positions = self._column(capacity.max_rows), self._column(capacity.max_rows)
+        self.output_rows = self._column(capacity.max_output_rows)
+        self._segments: Column | None = None
+
+    def segments(self) -> Column:
+        self._segments = self._segments or self._column(self._capacity.max_rows)
+        return self._segments
+
+    def slots(self, group: int) -> Column:
+        """Where in the cache each row goes: block * block_size + token."""
+        if group not in self._slots:
+            self._slots[group] = self._column(self._capacity.max_rows, padding=-1)
+        return self._slots[group]
+
+    def listing(self, attention: Attention, group: int) -> Column:
+        if attention not in self._listings:
+            self._listings[attention] = (self._column(Attention.LISTING_WORDS), group)
+        return self._listings[attention][0]
+
+    def lay_out(self) -> None:
+        """Call this once the model is recorded. The device then holds a step that is all padding."""
+        capacity = self._capacity
+        self._blank = np.zeros(self._columns[-1].place.stop, np.int32)
+        size = len(self._blank) + sum(each.most_words(capacity.max_rows) for each in self._listings)
+        if self._slots:
+            blocks = (
+                ceil_div(capacity.max_length, capacity.block_size)
+                if capacity.max_length
+                else capacity.num_blocks
+            )
+            size += len(self._slots) * (capacity.max_sequences or capacity.max_rows) * blocks
+        self._stage = Stage(self._device, size, STEPS_IN_FLIGHT)
+        self.words = self._stage.words
+        for column in self._columns:
+            column.on_device = self.words[column.place]
+            self._blank[column.place] = column.padding
+        self.words[: len(self._blank)].copy_(torch.from_numpy(self._blank))
+
+    def for_warm_up(self, rows: int, output_rows: int) -> Sizes:
+        """Sizes with which every kernel is launched. Over padding, none finds a task."""
+        return Sizes(rows, output_rows, 1, dict.fromkeys(self._listings, Counts(1, 1, 1)))
+
+    def stage(self, spans: list[Span], num_blocks: int) -> Sizes:
+        if self._num_sent % STEPS_IN_FLIGHT == 0:
+            self._stage.recycle()
+        starts, counts, outputs = np.array([span[1:] for span in spans], np.int64).T
+        first_rows = np.cumsum(counts) - counts
+        owners, indices = ragged(counts)
+        positions = starts[owners] + indices
+        output_owners, output_indices = ragged(outputs)
+        rows, output_rows = len(owners), len(output_owners)
+        if rows > self._capacity.max_rows or output_rows > self._capacity.max_output_rows:
+            raise ValueError("the step is larger than the executor's capacity")
+        tables = {group: self._tables(spans, group, num_blocks) for group in self._slots}
+
+        fixed = self._stage.take(len(self._blank))
+        fixed[:] = self._blank
+
+        def fill(column: Column, values: Array | list[int]) -> None:
+            fixed[column.place][: len(values)] = values
+
+        fill(self.num_rows, [rows])
+        fill(self.num_output_rows, [output_rows])
+        tokens = b"".join([state.tokens[start : start + count] for state, start, count, _ in spans])
+        fill(self.tokens, np.frombuffer(tokens, np.int32))
+        fill(self.positions, positions)
+        fill(self.output_rows, (first_rows + counts - outputs)[output_owners] + output_indices)
+        if self._segments:
+            seconds = [
+                count if state.second_segment is None else state.second_segment
+                for state, _, count, _ in spans
+            ]
+            fill(self._segments, positions >= np.array(seconds)[owners])
+
+        block_size, places = self._capacity.block_size, {}
+        for group, (blocks, table_starts) in tables.items():
+            own_blocks = blocks[table_starts[owners] + positions // block_size]
+            fill(self._slots[group], own_blocks * block_size + positions % block_size)
+            places[group] = self._stage.put(blocks) + table_starts
+        tasks = {}
+        for attention, (listing, group) in self._listings.items():
+            lists = attention.plan(Spans(first_rows, starts, counts, places[group]), rows == output_rows)
+            fill(listing, [word for each in lists for word in (self._stage.put(each), len(each), 0, 0)])
+            tasks[attention] = Counts(*map(len, lists))
+        return Sizes(rows, output_rows, int(counts.max()), tasks)
+
+    def send(self) -> None:
+        self._num_sent += 1
+        self._stage.send()
+
+    def _tables(self, spans: list[Span], group: int, num_blocks: int) -> tuple[Array, Array]:
+        """The spans' block tables end to end, and where each starts. No kernel checks them again."""
+        needed = [ceil_div(start + count, self._capacity.block_size) for _, start, count, _ in spans]
+        tables = [span[0].block_tables[group][:length] for span, length in zip(spans, needed, strict=True)]
+        blocks = np.frombuffer(b"".join(tables), np.int32)
+        if len(blocks) != sum(needed) or blocks.view(np.uint32).max() >= num_blocks:
+            raise IndexError("a block table is too short, or points outside the cache")
+        return blocks, np.cumsum(needed) - needed
+
+    def _column(self, size: int, padding: int = 0) -> Column:
+        start = self._columns[-1].place.stop if self._columns else 0
+        self._columns.append(Column(start, round_up(size, _ALIGNMENT), padding))
+        return self._columns[-1]

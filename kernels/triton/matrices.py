@@ -1,0 +1,99 @@
+"""Weights on the device: a row for each output, so that matrices can be stacked into one."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from greenroom.kernels.triton.device import Device, upload
+from greenroom.kernels.weights import CODE_FORMATS, GROUP, Array, Dense, Quantized, Weight
+from greenroom.spec.options import FLOAT_BYTES
+
+_PARTS = ("values", "scales", "minimums", "multipliers", "bias")
+_QUANTIZED_AT_ONCE = 1 << 24
+
+
+@dataclass(eq=False)
+class Matrix:
+    format: str
+    inputs: int
+    values: torch.Tensor  # floats, or codes: two to a byte if they have 4 bits, the earlier one low
+    scales: torch.Tensor | None = None
+    minimums: torch.Tensor | None = None
+    multipliers: torch.Tensor | None = None  # for each output, since a stack's matrices each have their own
+    bias: torch.Tensor | None = None
+
+    @property
+    def outputs(self) -> int:
+        return len(self.values)
+
+
+def code_bits(format: str) -> int:
+    return 4 if CODE_FORMATS[format].bits == 4 else 8
+
+
+def bytes_per_weight(format: str) -> float:
+    if format in FLOAT_BYTES:
+        return FLOAT_BYTES[format]
+    return CODE_FORMATS[format].bytes_per_weight + (code_bits(format) - CODE_FORMATS[format].bits) / 8
+
+
+def to_device(device: Device, values: Array, format: str | None = None) -> torch.Tensor:
+    with warnings.catch_warnings(action="ignore"):  # that a mapped file cannot be written
+        tensor = torch.from_numpy(values)
+    return upload(device, tensor.view(torch.bfloat16) if format == "bfloat16" else tensor)
+
+
+def upload_matrix(device: Device, weight: Weight, bias: Array | None) -> Matrix:
+    outputs, inputs = weight.shape
+    offsets = None if bias is None else to_device(device, bias)
+    if isinstance(weight, Dense):
+        return Matrix(weight.format, inputs, to_device(device, weight.values, weight.format), bias=offsets)
+    codes = to_device(device, weight.codes)
+    if code_bits(weight.format) == 4:
+        packed = device.empty((outputs, inputs // 2), torch.uint8)
+        codes = torch.add(codes[:, ::2], codes[:, 1::2], alpha=16, out=packed)
+    scales = to_device(device, weight.scales)
+    minimums = None if weight.minimums is None else to_device(device, weight.minimums)
+    multipliers = device.empty((outputs,), torch.float32).fill_(weight.multiplier)
+    return Matrix(weight.format, inputs, codes, scales, minimums, multipliers, offsets)
+
+
+def can_stack(matrices: Sequence[Matrix]) -> bool:
+    return len({(matrix.format, matrix.bias is None) for matrix in matrices}) == 1
+
+
+def stack(device: Device, matrices: Sequence[Matrix]) -> Matrix:
+    """One matrix with all their outputs. Each becomes a view of it, so nothing is held twice."""
+    if len(matrices) == 1:
+        return matrices[0]
+    sizes, stacked = [matrix.outputs for matrix in matrices], {}
+    for name in _PARTS:
+        if (first := getattr(matrices[0], name)) is not None:
+            whole = stacked[name] = device.empty((sum(sizes), *first.shape[1:]), first.dtype)
+            for matrix, part in zip(matrices, torch.split(whole, sizes), strict=True):
+                setattr(matrix, name, part.copy_(getattr(matrix, name)))
+    del first
+    device.trim()
+    return Matrix(matrices[0].format, matrices[0].inputs, **stacked)
+
+
+def quantize(device: Device, weight: Dense, format: str) -> Quantized:
+    """By GGUF's rules, a few rows at a time."""
+    codes, scales = [], []
+    step = max(1, _QUANTIZED_AT_ONCE // weight.shape[-1])
+    for start in range(0, len(weight.values), step):
+        groups = to_device(device, weight.values[start : start + step], weight.format).float()
+        groups = torch.unflatten(groups, -1, (-1, GROUP))
+        extreme = groups.gather(-1, groups.abs().argmax(-1, keepdim=True))
+        # A GPU divides by a plain number by multiplying, which can round the other way.
+        scale = extreme.abs() / torch.full_like(extreme, 127) if format == "q8_0" else extreme / -8
+        scaled = groups * torch.where(scale == 0, 0, scale.reciprocal())
+        if format == "q8_0":
+            rounded = 128 + (scaled.double() + 0.5 * scaled.sign()).trunc()
+        else:
+            rounded = (scaled + 8.5).trunc().clamp(max=15)
+        codes.append(rounded.flatten(-2).to(torch.uint8).cpu())
+        scales.append(scale[..., 0].half().cpu())
+    return Quantized(format, torch.cat(codes).numpy(), torch.cat(scales).numpy())

@@ -1,0 +1,108 @@
+"""A recorded model, and the graphs that replay it.
+
+A graph fixes every size, so a step's rows are padded up to a tier. A step in which every row needs
+logits, as in decoding and verification, is one graph. Any other is replayed in pieces, with
+attention between them launched for the step's true sizes.
+"""
+
+import itertools
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal, NamedTuple
+
+from greenroom.kernels.backend import Capacity
+from greenroom.kernels.triton.device import Device, Work
+from greenroom.kernels.triton.inputs import Sizes, StepInputs
+
+Extent = Literal["rows", "output_rows"]
+
+_TIERS = (
+    1,
+    2,
+    4,
+    8,
+    16,
+    *range(24, 64, 8),
+    *range(64, 128, 16),
+    *range(128, 256, 32),
+    *range(256, 1025, 128),
+)
+_LEAST_PREFILL_TIER = 16  # fewer rows take no less time
+# Beyond the last tier, a step is so long that launching its kernels one by one leaves no gap.
+
+
+@dataclass(frozen=True)
+class Launch:
+    run: Callable[[int, Sizes | None], object]  # for this many rows, and with no true sizes inside a graph
+    extent: Extent
+    is_ragged: bool = False  # its best grid depends on more than the count of rows
+
+
+class Piece(NamedTuple):
+    launches: list[Launch]
+    extent: Extent
+    is_ragged: bool
+    graphs: dict[int, Callable[[], None]]  # by tier
+
+
+def tiers(most: int, least: int = 1) -> list[int]:
+    most = min(most, _TIERS[-1])
+    return [tier for tier in _TIERS if least <= tier < most] + [most]
+
+
+class Program:
+    def __init__(self, device: Device, launches: list[Launch], capacity: Capacity) -> None:
+        self._device = device
+        self._launches = launches
+        self._capacity = capacity
+        self._whole: dict[int, Callable[[], None]] = {}
+        runs = itertools.groupby(launches, lambda launch: (launch.extent, launch.is_ragged))
+        self._pieces = [Piece(list(run), extent, is_ragged, {}) for (extent, is_ragged), run in runs]
+        self._tiers = {
+            "rows": tiers(capacity.max_rows, _LEAST_PREFILL_TIER),
+            "output_rows": tiers(capacity.max_output_rows),
+        }
+
+    @property
+    def num_graphs(self) -> int:
+        return len(self._whole) + sum(len(piece.graphs) for piece in self._pieces)
+
+    def prepare(self, inputs: StepInputs, graphs: bool, decodes: bool) -> None:
+        """Compiles every kernel that a step can need, so that none stalls. The inputs must be padding."""
+        device, capacity = self._device, self._capacity
+        for rows in sorted({*self._tiers["rows"], *self._tiers["output_rows"], capacity.max_rows}):
+            sizes = inputs.for_warm_up(rows, min(rows, capacity.max_output_rows))
+            device.warm_up([partial(each.run, getattr(sizes, each.extent), sizes) for each in self._launches])
+        if not graphs:
+            return
+        for tier in self._tiers["output_rows"] if decodes else ():
+            self._whole[tier] = device.capture(_bound(self._launches, tier, None))
+        for piece in self._pieces:
+            for tier in () if piece.is_ragged else self._tiers[piece.extent]:
+                piece.graphs[tier] = device.capture(_bound(piece.launches, tier, None))
+
+    def submit(self, sizes: Sizes) -> None:
+        padded = {extent: _tier(own, getattr(sizes, extent)) for extent, own in self._tiers.items()}
+        if sizes.rows == sizes.output_rows and (graph := self._whole.get(padded["output_rows"])):
+            graph()
+            return
+        for piece in self._pieces:
+            if rows := getattr(sizes, piece.extent):
+                if graph := piece.graphs.get(padded[piece.extent]):
+                    graph()
+                else:
+                    for work in _bound(piece.launches, rows, sizes):
+                        self._device.submit(work)
+                if piece.is_ragged:
+                    self._device.mark_progress()
+
+
+def _tier(own: list[int], rows: int) -> int:
+    index = bisect_left(own, rows)
+    return own[index] if index < len(own) else rows
+
+
+def _bound(launches: list[Launch], rows: int, sizes: Sizes | None) -> list[Work]:
+    return [partial(launch.run, rows, sizes) for launch in launches]

@@ -1,0 +1,61 @@
+"""Puts a checkpoint's weights on a back end, and says beforehand what they will be there."""
+
+import logging
+import threading
+from collections import Counter
+from collections.abc import Callable
+
+from greenroom.kernels.backend import Backend, DeviceBackend, Forward, Packer
+from greenroom.spec.checkpoint import Checkpoint
+from greenroom.spec.options import FLOAT_BYTES, WorkerOptions
+from greenroom.workers.loading.digest import weights_digest
+from greenroom.workers.loading.packed_cache import cache_path, read_cache, write_cache
+from greenroom.workers.loading.sources import open_source
+from greenroom.workers.loading.weights import Weights
+
+log = logging.getLogger(__name__)
+
+
+class Loader:
+    def __init__(
+        self, checkpoint: Checkpoint, options: WorkerOptions, backend: Backend, threads: int
+    ) -> None:
+        self._checkpoint = checkpoint
+        self._options = options
+        self._backend = backend
+        self._threads = threads
+        self._source = open_source(checkpoint)
+        self.digest = b""  # of the weights' content, once they are loaded
+
+        stored, wanted = self._source.census(), options.quantization or options.dtype
+        if wanted and (kept := sorted(stored.keys() - FLOAT_BYTES.keys())):
+            log.warning("Weights that are stored quantised (%s) are not converted", ", ".join(kept))
+        loaded: Counter[str] = Counter()
+        for format, count in stored.items():
+            loaded[wanted if wanted and format in FLOAT_BYTES else format] += count
+        self.weight_bytes = int(sum(count * backend.bytes_per_weight(each) for each, count in loaded.items()))
+        self.main_format = loaded.most_common(1)[0][0] if loaded else "float32"
+
+        self.numerics = f"{backend.numerics}/{wanted or 'stored'}"
+        self.activation_dtype = "float32"
+        if isinstance(backend, DeviceBackend):
+            # Beside quantised weights, only a model that was made in float16 is known to fit its range.
+            beside_codes = options.dtype or (
+                "float16" if stored["float16"] > stored["bfloat16"] else "bfloat16"
+            )
+            self.activation_dtype = self.main_format if self.main_format in FLOAT_BYTES else beside_codes
+            self.numerics += f"/{self.activation_dtype}"
+
+    def load(self, build: Callable[[Weights], Forward]) -> Forward:
+        options, backend = self._options, self._backend
+        path, kept = None, None
+        if options.weight_cache != "off" and isinstance(backend, Packer):
+            path = cache_path(self._checkpoint, backend.layout, options.dtype, options.quantization)
+            if kept := read_cache(path, mapped=options.weight_cache == "map"):
+                log.info("Using the packed weights in %s", path)
+        packed, self.digest = kept or ({}, weights_digest(self._checkpoint, self._threads))
+        model = build(Weights(self._source, self._backend, options, packed))
+        if path and not kept:  # behind the first requests, which need not wait for a disk
+            arguments = (path, packed, self.digest, options.weight_cache_bytes)
+            threading.Thread(target=write_cache, args=arguments, name="packed-cache").start()
+        return model
