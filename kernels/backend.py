@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from greenroom.kernels.ops import Matrix, Ops, Tensor, Vector
 from greenroom.kernels.weights import Array, Dense, Packed, Quantized, Weight
+from greenroom.spec.block_layout import BlockLayout
 from greenroom.spec.errors import SetupError
 from greenroom.spec.machine import DeviceMemory
 from greenroom.spec.sampling import SamplingParams, TokenScores
@@ -61,6 +62,20 @@ class Executor(Protocol):
 
     def logits(self, rows: int) -> Array:
         """The first output rows of the latest step, valid until the next one."""
+
+
+@runtime_checkable
+class BlockMover(Protocol):
+    """An executor whose cache's blocks can leave it and come back. Moves keep their order among the steps."""
+
+    @property
+    def block_layout(self) -> BlockLayout: ...
+
+    def export_blocks(self, blocks: list[int], targets: list[Array]) -> Callable[[], None] | None:
+        """Fills the targets' bytes: now, or else when the function is called, which any thread may."""
+
+    def import_blocks(self, blocks: list[int], sources: list[Array]) -> None:
+        """The sources are free again on return."""
 
 
 class Sampled(NamedTuple):

@@ -10,6 +10,7 @@ FLOAT_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 KV_BYTES = FLOAT_BYTES | {"fp8": 1}
 QUANTIZATIONS = ("q8_0", "q4_0")
 WEIGHT_CACHE_MODES = ("map", "copy", "off")
+KV_CODECS = ("turboquant", "gear")
 SPECULATION_MODES = ("auto", "off", "suffix")
 PAGE_TOKENS = 16  # a block is a whole number of these
 CPU_STEP_TOKENS, GPU_STEP_TOKENS = 256, 2048  # enough to keep the arithmetic busy
@@ -55,6 +56,33 @@ class WorkerOptions(msgspec.Struct, frozen=True, kw_only=True):
     gpu_memory_utilization: float | None = None
 
 
+class TierOptions(msgspec.Struct, frozen=True, kw_only=True):
+    """Where KV blocks go beyond the device's pool."""
+
+    ram_bytes: int = 0
+    disk_dir: str | None = None
+    disk_bytes: int = 20 * 10**9
+    remote: str | None = None  # a URL, which may hold a password
+    codec: str | None = None  # one of KV_CODECS, for the disk and remote tiers
+    read_timeout_s: float = 1.0
+
+    @property
+    def any(self) -> bool:
+        return bool(self.ram_bytes or self.disk_dir or self.remote)
+
+
+class SessionOptions(msgspec.Struct, frozen=True, kw_only=True):
+    """How the blocks of a request with a `prompt_cache_key` are kept from eviction."""
+
+    ttl_s: float = 1800.0  # unless the request names one
+    quota: float = 0.25  # the share of the pool, and of each tier, that one tenant may keep
+
+
+class EventOptions(msgspec.Struct, frozen=True, kw_only=True):
+    endpoint: str
+    topic: str
+
+
 class ChatOptions(msgspec.Struct, frozen=True, kw_only=True):
     """None means that the checkpoint's template decides."""
 
@@ -71,6 +99,9 @@ class ServedModel(msgspec.Struct, frozen=True, kw_only=True):
     speculative: str = "auto"  # one of SPECULATION_MODES
     batch: BatchOptions = BatchOptions()
     worker: WorkerOptions = WorkerOptions()
+    tiers: TierOptions = TierOptions()
+    sessions: SessionOptions = SessionOptions()
+    kv_events: EventOptions | None = None
 
 
 class AccessOptions(msgspec.Struct, frozen=True, kw_only=True):

@@ -75,6 +75,13 @@ class Scope(Record, frozen=True):
     salt: str = ""
 
 
+class Session(Record, frozen=True):
+    """Asks that a sequence's blocks be kept for the next request with this key, in this scope."""
+
+    key: str
+    ttl_s: float | None = None  # or the server's
+
+
 class TextOptions(Record, frozen=True):
     add_special_tokens: bool = True
     truncate_prompt_tokens: int | None = None
@@ -101,6 +108,7 @@ class Generate(Message, frozen=True):
     scope: Scope = Scope()
     constraint: Constraint | None = None
     trace: str = ""  # a W3C traceparent, if the request is traced
+    session: Session | None = None
 
 
 Action = Literal["abort", "hold", "resume"]
@@ -124,6 +132,7 @@ class Submit(Message, frozen=True):
     grammar: str | None = None  # in llguidance's Lark
     second_segment: int | None = None  # where the second text of a pair begins
     trace: str = ""
+    session: Session | None = None
 
 
 class ControlSequence(Message, frozen=True):

@@ -12,6 +12,7 @@ from greenroom.kernels.cpu.memory import Arena
 from greenroom.kernels.cpu.recorder import PackedMatrix, Recorder
 from greenroom.kernels.noise import noise_key
 from greenroom.kernels.weights import CODE_FORMATS, GROUP, Array, Dense, Packed, Quantized, Weight
+from greenroom.spec.block_layout import BlockLayout, LayerLayout
 from greenroom.spec.errors import SetupError
 from greenroom.spec.options import FLOAT_BYTES
 from greenroom.spec.sampling import SamplingParams, TokenScores
@@ -53,6 +54,24 @@ class CpuExecutor:
 
     def logits(self, rows: int) -> Array:
         return self._logits.memory[:rows, : self._logits.width]
+
+    @property
+    def block_layout(self) -> BlockLayout:
+        capacity, caches = self._recorder.capacity, self._recorder.caches
+        layers = tuple(LayerLayout(each.kv_heads, each.head_dim, memory.shape[1]) for each, memory in caches)
+        return BlockLayout("pages", capacity.kv_dtype, capacity.block_size, layers)
+
+    def export_blocks(self, blocks: list[int], targets: list[Array]) -> None:
+        for block, target in zip(blocks, targets, strict=True):
+            np.concatenate([memory[block] for _, memory in self._recorder.caches], out=target)
+
+    def import_blocks(self, blocks: list[int], sources: list[Array]) -> None:
+        start = 0
+        for _, memory in self._recorder.caches:
+            end = start + memory.shape[1]
+            for block, source in zip(blocks, sources, strict=True):
+                memory[block] = source[start:end]
+            start = end
 
 
 class CpuBackend:

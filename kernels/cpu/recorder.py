@@ -51,8 +51,9 @@ Value = Symbol | Normed
 class Recorder:
     def __init__(self, native: ModuleType, pool: Any, capacity: Capacity) -> None:
         self.program = native.Program(pool, capacity.max_rows, capacity.max_output_rows)
+        self.caches: list[tuple[AttentionLayer, Array]] = []  # each as [block][byte]
         self._native = native
-        self._capacity = capacity
+        self.capacity = capacity
         self._arena = Arena()
         self._unused: dict[int, list[Array]] = defaultdict(list)
         self._borrowed: list[object] = []  # native ops hold bare pointers into these
@@ -202,12 +203,12 @@ class Recorder:
         self.program.linear(x.native, norm, natives, residual and residual.native, scale)
 
     def _cache(self, layer: AttentionLayer) -> Any:
-        capacity = self._capacity
+        capacity = self.capacity
         token_bytes = (
             2 * layer.kv_heads * round_up(layer.head_dim, PAGE_TOKENS) * FLOAT_BYTES[capacity.kv_dtype]
         )
         memory = reserve(capacity.num_blocks * capacity.block_size * token_bytes)
-        self._borrowed.append(memory)
+        self.caches.append((layer, memory.reshape(capacity.num_blocks, -1)))
         kv_type = getattr(self._native.KvType, capacity.kv_dtype)
         return self._native.KvCache(
             memory, kv_type, layer.cache_group, capacity.num_blocks, capacity.block_size
@@ -222,7 +223,7 @@ class Recorder:
         return self._allocate(width, source is not None and source.output_rows_only)
 
     def _allocate(self, width: int, output_rows_only: bool) -> Symbol:
-        rows = self._capacity.max_output_rows if output_rows_only else self._capacity.max_rows
+        rows = self.capacity.max_output_rows if output_rows_only else self.capacity.max_rows
         stride = round_up(width, GROUP)
         unused = self._unused[rows * stride]
         memory = unused.pop() if unused else self._arena.take(rows * stride * 4).view(np.float32)

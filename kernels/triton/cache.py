@@ -13,6 +13,7 @@ import triton.language as tl
 from greenroom.kernels.ops import AttentionLayer
 from greenroom.kernels.triton.device import Device, upload
 from greenroom.kernels.triton.numerics import Pointer, Scalar, Tile, row_tile, tile_places, to_fp8
+from greenroom.spec.block_layout import BlockLayout, LayerLayout
 from greenroom.spec.options import KV_BYTES, PAGE_TOKENS
 from greenroom.spec.sizes import round_up
 
@@ -35,7 +36,7 @@ class KvCache:
         self.num_blocks = 0
         self.block_bytes = 0  # over all layers
         self._device = device
-        self._layers: list[tuple[LayerCache, int]] = []  # each with its bytes in a block
+        self._layers: list[tuple[LayerCache, LayerLayout]] = []
 
     def add_layer(self, layer: AttentionLayer) -> LayerCache:
         address = self._device.empty((1,), torch.int64).zero_()
@@ -43,19 +44,23 @@ class KvCache:
             address, _ELEMENTS[self.dtype], self.block_size, round_up(layer.head_dim, PAGE_TOKENS)
         )
         size = 2 * layer.kv_heads * self.block_size * own.head_stride * KV_BYTES[self.dtype]
-        self._layers.append((own, size))
+        self._layers.append((own, LayerLayout(layer.kv_heads, layer.head_dim, size)))
         self.block_bytes += size
         return own
+
+    @property
+    def layout(self) -> BlockLayout:
+        return BlockLayout("rows", self.dtype, self.block_size, tuple(layout for _, layout in self._layers))
 
     def allocate(self, num_blocks: int) -> None:
         """The memory is not cleared: attention reads only what was written."""
         self.num_blocks = num_blocks
         self.memory = self._device.empty((num_blocks * self.block_bytes,), torch.uint8)
         places, before = [], 0
-        for own, size in self._layers:
+        for own, layout in self._layers:
             own.address.fill_(self.memory.data_ptr() + num_blocks * before)
-            places.append((before // 4, size // 4))
-            before += size
+            places.append((before // 4, layout.size // 4))
+            before += layout.size
         self._places = upload(self._device, torch.tensor(places, dtype=torch.int64))
 
     def gather(self, blocks: torch.Tensor, out: torch.Tensor) -> None:

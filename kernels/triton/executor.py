@@ -2,16 +2,19 @@
 
 from array import array
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 
 from greenroom.kernels.backend import Capacity, Forward, Sampled, SequenceState, Span, WholeSequence
 from greenroom.kernels.triton.device import Device, Event, download
+from greenroom.kernels.triton.mover import BlockMover
 from greenroom.kernels.triton.program import Program
 from greenroom.kernels.triton.recorder import Recorder
 from greenroom.kernels.triton.sampler import BatchSampler
 from greenroom.kernels.weights import Array
+from greenroom.spec.block_layout import BlockLayout
 from greenroom.spec.sampling import TokenScores
 
 
@@ -46,6 +49,8 @@ class TritonExecutor:
         if capacity.block_size:
             self._sampler = BatchSampler(device, capacity, self._logits, recorder.sampled)
             self._sampler.warm_up()
+        if self.cache.block_bytes:
+            self._mover = BlockMover(device, self.cache)
         if capacity.num_blocks:
             self.allocate_cache(capacity.num_blocks)
         self._forwards: deque[tuple[Event, Event]] = deque()
@@ -57,6 +62,18 @@ class TritonExecutor:
 
     def allocate_cache(self, num_blocks: int) -> None:
         self.cache.allocate(num_blocks)
+        if self.cache.block_bytes:
+            self._mover.warm_up()
+
+    @property
+    def block_layout(self) -> BlockLayout:
+        return self.cache.layout
+
+    def export_blocks(self, blocks: list[int], targets: list[Array]) -> Callable[[], None]:
+        return self._mover.export_blocks(blocks, targets)
+
+    def import_blocks(self, blocks: list[int], sources: list[Array]) -> None:
+        self._mover.import_blocks(blocks, sources)
 
     def forward(self, spans: list[Span]) -> None:
         # The step's clock starts with its copy, so that the host's planning counts as idle time.

@@ -125,9 +125,6 @@ def start(card, shape, format, dtype, kv_dtype, exact):
         )
     model = MODELS[config.family](config, weights)
     executor = backend.compile(model, Capacity(2048, 256, 512, 16, kv_dtype, 128, 8192, dtype))
-    blocks = card.empty((3,), torch.int32)
-    for move in (executor.cache.gather, executor.cache.scatter):
-        move(blocks, card.empty((3, executor.cache.block_bytes), torch.uint8))
     return backend, executor
 
 
@@ -141,6 +138,10 @@ def run_steps(backend, executor):
         executor.forward(spans)
         if decodes:
             executor.sample(spans)
+    if decodes:
+        buffers = list(np.empty((3, executor.cache.block_bytes), np.uint8))
+        executor.export_blocks([4, 5, 6], buffers)
+        executor.import_blocks([7, 8, 9], buffers)
 
 
 def describe(kernel, setup):

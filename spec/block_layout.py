@@ -1,0 +1,29 @@
+"""What a KV block's bytes are, once it has left its device: each layer's part in turn.
+
+Within a layer, a head's channels are padded to a multiple of 16, and the padding may hold anything.
+For a cache of floats the order is:
+
+    "pages"   [16 tokens' page][head]: keys [channel][token], then values [token][channel]
+    "rows"    [keys, values][head][token][channel]
+"""
+
+from typing import Literal
+
+import msgspec
+
+
+class LayerLayout(msgspec.Struct, frozen=True, array_like=True):
+    kv_heads: int
+    head_dim: int
+    size: int  # bytes
+
+
+class BlockLayout(msgspec.Struct, frozen=True, array_like=True):
+    order: Literal["pages", "rows"]  # the CPU's, or a GPU's
+    dtype: str
+    block_size: int
+    layers: tuple[LayerLayout, ...]
+
+    @property
+    def size(self) -> int:
+        return sum(layer.size for layer in self.layers)
