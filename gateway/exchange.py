@@ -4,8 +4,9 @@ import asyncio
 import contextlib
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
+from greenroom.gateway.errors import Json
 from greenroom.gateway.models import Model
 from greenroom.gateway.quota import Quota
 from greenroom.spec.errors import RequestError
@@ -46,6 +47,8 @@ class Exchange:
         self.tokens_by_answer: Counter[int] = Counter()
         self.began = time.monotonic()
         self.last_output_at: dict[int, float] = {}
+        self.on_prompt_computed: Callable[[Exchange], None] | None = None  # before that delta is read
+        self.diagnostics: Json | None = None  # of the prompt cache, if asked for
         self._send = model.send
         self._backlog: list[Delta] = []
         self._held = False
@@ -68,6 +71,9 @@ class Exchange:
             self._held = False
             self._send(ControlRequest(self.request.request_id, "resume"))
         deltas, self._backlog = self._backlog, []
+        if (hook := self.on_prompt_computed) and any(delta.admitted and not delta.index for delta in deltas):
+            self.on_prompt_computed = None
+            hook(self)
         return deltas
 
     def add(self, delta: Delta) -> None:

@@ -12,6 +12,8 @@ from greenroom.gateway.errors import Json
 from greenroom.gateway.exchange import Exchange, Exchanges
 from greenroom.gateway.models import Model, find_model
 from greenroom.gateway.route import Call, json_response
+from greenroom.gateway.sessions.history import PromptHistory
+from greenroom.gateway.sessions.watch import Inquiry, Watch
 from greenroom.spec.checkpoint import Task
 from greenroom.spec.errors import RequestError
 from greenroom.transport.messages import Delta, Generate, Scope
@@ -43,14 +45,17 @@ class Reply(Protocol):
 class Service:
     def __init__(self, models: list[Model], exchanges: Exchanges) -> None:
         self.models = models
+        self.history = PromptHistory()
         self._exchanges = exchanges
 
     def model(self, name: str | None, *tasks: Task) -> Model:
         return find_model(self.models, name, tasks)
 
-    async def collect(self, call: Call, model: Model, request: Generate) -> tuple[Exchange, list[Delta]]:
+    async def collect(
+        self, call: Call, model: Model, request: Generate, inquiry: Inquiry | None = None
+    ) -> tuple[Exchange, list[Delta]]:
         """Runs a request to its end. It stays in the quotas until written, which bounds unread answers."""
-        exchange = call.held.enter_context(self._open(call, model, request))
+        exchange = call.held.enter_context(self._open(call, model, request, inquiry))
         await exchange.accepted()
         deltas = []
         while more := await exchange.read():
@@ -58,17 +63,25 @@ class Service:
         return exchange, deltas
 
     async def answer(
-        self, call: Call, model: Model, request: Generate, shape: Callable[[Exchange], Reply], stream: bool
+        self,
+        call: Call,
+        model: Model,
+        request: Generate,
+        shape: Callable[[Exchange], Reply],
+        stream: bool,
+        inquiry: Inquiry | None = None,
     ) -> web.StreamResponse:
         if not stream:
-            exchange, deltas = await self.collect(call, model, request)
+            exchange, deltas = await self.collect(call, model, request, inquiry)
             return await write_whole(call, shape(exchange).whole(deltas))
-        with self._open(call, model, request) as exchange:
+        with self._open(call, model, request, inquiry) as exchange:
             await exchange.accepted()
             return await _write_stream(call, exchange, shape(exchange))
 
     @contextlib.contextmanager
-    def _open(self, call: Call, model: Model, request: Generate) -> Iterator[Exchange]:
+    def _open(
+        self, call: Call, model: Model, request: Generate, inquiry: Inquiry | None
+    ) -> Iterator[Exchange]:
         """The tenant is set here and nowhere else, so no dialect can leave it out."""
         tenant = call.tenant
         if tenant.min_priority is not None and request.priority < tenant.min_priority:
@@ -80,6 +93,8 @@ class Service:
         request = replace(request, scope=Scope(tenant.name, request.scope.salt), trace=call.trace)
         call.facts |= {"model": model.names[0], "id": request.request_id}
         with self._exchanges.open(model, tenant, request) as exchange:
+            if request.outline or inquiry:
+                exchange.on_prompt_computed = Watch(self.history, exchange, inquiry).prompt_computed
             try:
                 yield exchange
             finally:

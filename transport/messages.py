@@ -82,6 +82,14 @@ class Session(Record, frozen=True):
     ttl_s: float | None = None  # or the server's
 
 
+class Outline(Record, frozen=True):
+    """Asks for the prompt's `Fingerprint`, and says what the prompt alone does not show of the request."""
+
+    is_response: bool = False  # so a later request may name it by its id
+    # If the first message joins several texts, where each lies in it. The first is the instructions.
+    system_spans: tuple[tuple[int, int], ...] = ()
+
+
 class TextOptions(Record, frozen=True):
     add_special_tokens: bool = True
     truncate_prompt_tokens: int | None = None
@@ -109,6 +117,8 @@ class Generate(Message, frozen=True):
     constraint: Constraint | None = None
     trace: str = ""  # a W3C traceparent, if the request is traced
     session: Session | None = None
+    prewarm: bool = False  # the prompt is made as for an answer, and computed, but gets none
+    outline: Outline | None = None
 
 
 Action = Literal["abort", "hold", "resume"]
@@ -321,11 +331,30 @@ class ModelStatus(Message, frozen=True):
     chat_template: str | None = None
 
 
+DIGEST_BYTES = 8
+
+
+class Fingerprint(Record, frozen=True):
+    """Enough of a prompt to find where another differs. Its only text is the names of tools and variables."""
+
+    num_tokens: int
+    open_tokens: int  # the last ones, which may change when the prompt goes on
+    block_size: int
+    blocks: bytes  # a digest for each whole block
+    switches: dict[str, bool | int | None]  # the request's fields that shape a prompt, by name
+    instructions: bytes | None = None  # every chat has this digest, if only of no text
+    messages: list[bytes] = []  # for each, digests of its reasoning, of its text, and of each call
+    tools: list[tuple[str, bytes]] = []
+    variables: dict[str, bytes] = {}  # those that the template reads
+    has_effort: bool = False
+
+
 class EncodedPrompt(Record, frozen=True):
     num_tokens: int
     token_ids: list[int] | None  # if asked for
     text: str | None  # if echoed
     token_strs: list[str] | None = None  # if asked for
+    fingerprint: bytes | None = None  # as MessagePack: if asked for, of a sole prompt that can be cached
 
 
 class Accepted(Message, frozen=True):

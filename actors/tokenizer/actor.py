@@ -1,5 +1,6 @@
 """The tokenizer actor: makes sequences of a request, and text of their tokens."""
 
+import dataclasses
 import itertools
 import logging
 import secrets
@@ -11,6 +12,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from greenroom.actors.tokenizer.encoder import Encoded, Encoder, request_grammar
+from greenroom.actors.tokenizer.fingerprint import Fingerprinter
 from greenroom.actors.tokenizer.grammar.answer import Grammar
 from greenroom.actors.tokenizer.stream import TextStream
 from greenroom.spec.errors import RequestError
@@ -65,6 +67,8 @@ class TokenizerActor(Actor):
         self._vocabulary = load_vocabulary(Path(model.checkpoint.path))
         self._chat_template = model.chat.template or self._vocabulary.chat_template
         self._encoder = Encoder(self._vocabulary, model.checkpoint, model.chat)
+        self._fingerprinter = Fingerprinter(self._chat_template)
+        self._caches_prefixes = model.batch.enable_prefix_caching
         self._cache: CacheInfo | None = None
         self._sequence_ids = itertools.count(secrets.randbits(62))
         self._requests: dict[str, OpenRequest] = {}
@@ -78,7 +82,7 @@ class TokenizerActor(Actor):
                 self._decode(message)
             case Generate() if self._cache:  # otherwise the gateway is about to fail it
                 self._requests[message.request_id] = OpenRequest()
-                self.run_job(partial(self._prepare, message, self._cache.max_model_len))
+                self.run_job(partial(self._prepare, message, self._cache))
             case Prepared(request, result, grammar) if request.request_id in self._requests:
                 self._submit(request, result, grammar)
             case ControlRequest() if message.request_id in self._requests:
@@ -99,12 +103,15 @@ class TokenizerActor(Actor):
         status = ModelStatus(self._model, cache, self._vocabulary.named_tokens, self._chat_template)
         self.send(self._gateway, status)
 
-    def _prepare(self, request: Generate, max_model_len: int) -> Prepared:
+    def _prepare(self, request: Generate, cache: CacheInfo) -> Prepared:
         """A job, so that a long prompt holds up no stream."""
         began = time.monotonic()
         try:
-            prompts = self._encoder.encode(request, max_model_len)
+            prompts = self._encoder.encode(request, cache.max_model_len)
             grammar = request_grammar(request, prompts)
+            if request.outline and self._caches_prefixes and len(prompts) == 1:
+                fingerprint = self._fingerprinter.fingerprint(request, prompts[0].token_ids, cache.block_size)
+                prompts = [dataclasses.replace(prompts[0], fingerprint=fingerprint)]
         except RequestError as error:
             return Prepared(request, _failed(request.request_id, error))
         except Exception:
@@ -137,19 +144,21 @@ class TokenizerActor(Actor):
                     id,
                     prompt.token_ids,
                     sampling,
-                    prompt.max_tokens,
+                    0 if request.prewarm else prompt.max_tokens,
                     request.priority,
                     request.scope,
                     grammar=grammar.source if grammar else None,
                     second_segment=prompt.second_segment,
                     trace=request.trace,
+                    session=request.session,
                 ),
             )
 
     def _describe(self, prompt: Encoded, asked: TextOptions) -> EncodedPrompt:
         ids = prompt.token_ids
         spellings = self._vocabulary.spellings(ids) if asked.return_token_strs else None
-        return EncodedPrompt(len(ids), ids if asked.return_token_ids else None, prompt.text, spellings)
+        told = ids if asked.return_token_ids else None
+        return EncodedPrompt(len(ids), told, prompt.text, spellings, prompt.fingerprint)
 
     def _decode(self, message: Outputs) -> None:
         deltas, failures = [], []

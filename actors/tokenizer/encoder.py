@@ -32,6 +32,7 @@ class Encoded:
     opens_text: bool  # the answer is a text of its own, and does not continue the prompt's
     second_segment: int | None = None
     form: AnswerForm = PLAIN
+    fingerprint: bytes | None = None
 
 
 class Encoder:

@@ -105,7 +105,8 @@ class MessageReply(BlockReply):
         assert self._last is not None
         if self._last.finish_reason == "length":
             had_room = self._exchange.completion_tokens >= self._body.max_tokens
-            return "max_tokens" if had_room else "model_context_window_exceeded", None
+            as_asked = had_room or self._exchange.request.prewarm
+            return "max_tokens" if as_asked else "model_context_window_exceeded", None
         if isinstance(self._last.stop_reason, str):
             return "stop_sequence", self._last.stop_reason
         return "tool_use" if any(each["type"] == "tool_use" for each in self._content) else "end_turn", None

@@ -9,6 +9,7 @@ from msgspec import Meta
 from greenroom.gateway.bodies import Body, Count, Int32, Strict
 from greenroom.gateway.errors import Json
 from greenroom.gateway.openai.requests import MAX_MESSAGES, MAX_TOOLS, Schema, Stop, ToolName
+from greenroom.gateway.sessions.fields import CacheKey, CacheRetention, LooseCacheOptions
 
 
 class Cacheable(Strict, kw_only=True):
@@ -135,3 +136,6 @@ class MessagesBody(CountBody, kw_only=True):
     seed: int | None = None
     priority: Int32 = 0
     cache_salt: Annotated[str, Meta(max_length=1024)] = ""
+    prompt_cache_key: CacheKey = None
+    prompt_cache_retention: CacheRetention = None
+    prompt_cache_options: LooseCacheOptions = None

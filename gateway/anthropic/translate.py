@@ -60,6 +60,9 @@ def message_request(body: MessagesBody, defaults: GenerationDefaults) -> Generat
         seed=body.seed,
         priority=body.priority,
         cache_salt=body.cache_salt,
+        prompt_cache_key=body.prompt_cache_key,
+        prompt_cache_retention=body.prompt_cache_retention,
+        prompt_cache_options=body.prompt_cache_options,
     )
     # Here `max_tokens` may exceed the room in the context, as agents' does. 0 only fills the cache.
     return replace(

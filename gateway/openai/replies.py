@@ -117,6 +117,8 @@ class ChoicesReply:
                 prompt = self._exchange.prompts[delta.index // self._body.n]
                 scores = self._prompt_scores.pop(delta.index, []) + (delta.prompt_logprobs or [])
                 self._open(response, choice, delta, prompt, scores)
+                if delta.index == 0 and self._exchange.diagnostics:
+                    response["prompt_cache_diagnostics"] = self._exchange.diagnostics
             choice["finish_reason"] = self._finish_reason(delta)
             if delta.finish_reason:
                 choice["stop_reason"] = delta.stop_reason

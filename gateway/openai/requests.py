@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from msgspec import Meta
 
 from greenroom.gateway.bodies import Body, Count, Int32, Strict
+from greenroom.gateway.sessions.fields import CacheKey, CacheRetention, LooseCacheOptions
 from greenroom.spec.sampling import MAX_ALTERNATIVES
 
 MAX_CHOICES = 128
@@ -20,18 +21,7 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Schema = dict[str, Any]
 
 # These say nothing about the answer.
-OPENAI_METADATA = frozenset(
-    {
-        "user",
-        "metadata",
-        "service_tier",
-        "safety_identifier",
-        "prompt_cache_key",
-        "prompt_cache_retention",
-        "prompt_cache_options",
-        "request_id",
-    }
-)
+OPENAI_METADATA = frozenset({"user", "metadata", "service_tier", "safety_identifier", "request_id"})
 
 
 class StreamOptions(Strict):
@@ -110,6 +100,9 @@ class SamplingBody(Body, kw_only=True):
     return_token_ids: bool = False
     priority: Int32 = 0
     cache_salt: Annotated[str, Meta(max_length=1024)] = ""
+    prompt_cache_key: CacheKey = None
+    prompt_cache_retention: CacheRetention = None
+    prompt_cache_options: LooseCacheOptions = None
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
 

@@ -13,6 +13,9 @@ from greenroom.gateway.openai.requests import ChatBody, CompletionBody, Sampling
 from greenroom.gateway.openai.translate import chat_request, completion_request
 from greenroom.gateway.route import Call, Route, json_response
 from greenroom.gateway.service import Reply, Service
+from greenroom.gateway.sessions.changes import Names
+from greenroom.gateway.sessions.fields import asks_to
+from greenroom.gateway.sessions.watch import Inquiry
 from greenroom.spec.errors import RequestError
 from greenroom.transport.messages import Generate
 
@@ -36,8 +39,11 @@ async def _answer(
     body: SamplingBody = call.body
     model = service.model(body.model, "generate")
     reply = partial(shape, body, body.model or model.names[0])
+    inquiry = None
+    if asks_to("diagnose", body.prompt_cache_options):
+        inquiry = Inquiry(Names(body.chat_template_kwargs if isinstance(body, ChatBody) else ()))
     try:
-        return await service.answer(call, model, translate(body, model.defaults), reply, body.stream)
+        return await service.answer(call, model, translate(body, model.defaults), reply, body.stream, inquiry)
     except RequestError as error:
         if body.max_completion_tokens is None:
             raise

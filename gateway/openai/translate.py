@@ -6,11 +6,13 @@ from typing import TypeVar
 from greenroom.gateway.openai.chat_prompt import chat_prompt
 from greenroom.gateway.openai.constraints import constraint_of
 from greenroom.gateway.openai.requests import MAX_PROMPTS, ChatBody, CompletionBody, SamplingBody
+from greenroom.gateway.sessions.fields import asks_to, session_of
 from greenroom.spec.checkpoint import GenerationDefaults
 from greenroom.spec.errors import RequestError
 from greenroom.spec.sampling import SamplingParams
 from greenroom.transport.messages import (
     Generate,
+    Outline,
     Prompt,
     Scope,
     TextOptions,
@@ -104,7 +106,8 @@ def _request(
     default_max: int | None,
 ) -> Generate:
     max_tokens = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
-    if max_tokens == 0 and not body.echo and body.prompt_logprobs is None:
+    prewarm = asks_to("prewarm", body.prompt_cache_options)
+    if max_tokens == 0 and not prewarm and not body.echo and body.prompt_logprobs is None:
         raise RequestError(
             "`max_tokens` must be at least 1, unless the prompt is echoed or scored.", "max_tokens"
         )
@@ -114,6 +117,7 @@ def _request(
         raise RequestError("`best_of` is supported only when it equals `n`.", "best_of")
     if len(body.logit_bias) * len(prompts) * body.n > MAX_BIASES:
         raise RequestError(f"`logit_bias` has more than {MAX_BIASES} entries over all answers.", "logit_bias")
+    session = session_of(body.prompt_cache_key, body.prompt_cache_retention, body.prompt_cache_options)
     return Generate(
         request_id=f"{prefix}-{secrets.token_hex(16)}",
         prompts=prompts,
@@ -126,4 +130,7 @@ def _request(
         priority=body.priority,
         scope=Scope(salt=body.cache_salt),
         constraint=constraint_of(body),
+        session=session,
+        prewarm=prewarm,
+        outline=Outline() if session else None,
     )

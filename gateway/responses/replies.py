@@ -28,7 +28,6 @@ def _scored(token: ScoredToken) -> Json:
 def _settings(body: ResponseBody, tools: Toolbox, exchange: Exchange) -> Json:
     """What a response repeats of its request."""
     sampling = exchange.request.sampling
-    compared = body.prompt_cache_options.comparison_response_id
     return {
         "model": body.model or exchange.model.names[0],
         "instructions": body.instructions,
@@ -46,7 +45,6 @@ def _settings(body: ResponseBody, tools: Toolbox, exchange: Exchange) -> Json:
         "text": {"format": body.text.format or {"type": "text"}, "verbosity": body.text.verbosity},
         "reasoning": {"effort": body.reasoning.effort, "summary": None},
         "metadata": body.metadata,
-        "prompt_cache_diagnostics": {"type": "unavailable"} if compared else None,
     }
 
 
@@ -91,6 +89,7 @@ class ResponseReply(BlockReply):
             self._untold_scores.clear()  # a call has no place for them
 
     def _on_start(self) -> Events:
+        self._response["prompt_cache_diagnostics"] = self._exchange.diagnostics
         yield self._event("created", response=self._response)
         yield self._event("in_progress", response=self._response)
 
@@ -160,7 +159,7 @@ class ResponseReply(BlockReply):
         yield self._event("output_item.done", output_index=block.index, item=item)
 
     def _on_end(self) -> Events:
-        if self._last and self._last.finish_reason == "length":
+        if self._last and self._last.finish_reason == "length" and not self._exchange.request.prewarm:
             self._response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
         else:
             self._response |= {"status": "completed", "completed_at": int(time.time())}

@@ -20,6 +20,7 @@ from greenroom.gateway.openai.requests import (
     StructuredOutputs,
     ToolName,
 )
+from greenroom.gateway.sessions.fields import CacheKey, CacheRetention
 
 # Input items
 
@@ -173,9 +174,9 @@ class Reasoning(Strict):
 class CacheOptions(Strict):
     prewarm: bool | None = None
     comparison_response_id: str | None = None
-    # Harmless: every prefix is cached for as long as there is room.
-    mode: str | None = None
+    diagnose: bool | None = None
     ttl: str | None = None
+    mode: str | None = None  # harmless: every prefix is cached
 
 
 LOGPROBS = "message.output_text.logprobs"
@@ -214,6 +215,8 @@ class SharedWithChat(Body, kw_only=True):
     skip_special_tokens: bool = True
     priority: Int32 = 0
     cache_salt: Annotated[str, Meta(max_length=1024)] = ""
+    prompt_cache_key: CacheKey = None
+    prompt_cache_retention: CacheRetention = None
     structured_outputs: StructuredOutputs | None = None
     chat_template_kwargs: dict[str, Any] = {}
 

@@ -51,6 +51,7 @@ class Toolbox:
     def __init__(self, given: list[Json]) -> None:
         self.offered: list[Json] = []  # as the client wrote them
         self.functions: list[chat.Tool] = []
+        self.places: list[tuple[int, int | None]] = []  # of each function: in `tools`, and in a namespace
         self._origins: dict[str, ChosenTool] = {}  # by flat name
         self._shared_characters = 0
         for index, raw in enumerate(given):
@@ -59,10 +60,12 @@ class Toolbox:
             self.offered.append(raw)
             tool = read_object(raw, FunctionTool | CustomTool | Namespace, f"tools[{index}]")
             if isinstance(tool, Namespace):
-                for member in tool.tools:
+                for place, member in enumerate(tool.tools):
                     self._add(member, tool)
+                    self.places.append((index, place))
             else:
                 self._add(tool, None)
+                self.places.append((index, None))
 
     def origin(self, name: str) -> ChosenTool:
         """What the client calls a function. One that the model made up is reported as it was written."""

@@ -1,9 +1,9 @@
 """From a Responses request to a chat."""
 
 from collections.abc import Iterable
-from itertools import groupby
+from itertools import groupby, takewhile
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from greenroom.gateway.errors import Json
 from greenroom.gateway.objects import read_object
@@ -33,17 +33,17 @@ from greenroom.gateway.responses.requests import (
 )
 from greenroom.gateway.responses.tools import Toolbox, custom_arguments, flat_name
 from greenroom.spec.errors import RequestError
+from greenroom.transport.messages import Outline
 
 FIELD_NAMES = {"messages": "input", "max_tokens": "max_output_tokens", "response_format": "text.format"}
+_BETWEEN_SYSTEM_TEXTS = "\n\n"
 
 
 def chat_body(body: ResponseBody, conversation: list[ChatMessage], tools: Toolbox) -> ChatBody:
-    if not conversation:
+    if not conversation and not (body.prompt_cache_options.prewarm and body.instructions):
         raise RequestError("`input` is empty.", "input")
     if len(conversation) > MAX_MESSAGES:
         raise RequestError(f"`input` makes a conversation of more than {MAX_MESSAGES} messages.", "input")
-    if body.prompt_cache_options.prewarm:
-        raise RequestError("`prompt_cache_options.prewarm` is not supported.", "prompt_cache_options")
     if body.reasoning.context == "current_turn":
         conversation = _without_earlier_reasoning(conversation)
     chat = ChatBody(
@@ -55,27 +55,46 @@ def chat_body(body: ResponseBody, conversation: list[ChatMessage], tools: Toolbo
         response_format=_response_format(body.text.format) if body.text.format else None,
         reasoning_effort=body.reasoning.effort,
         logprobs=LOGPROBS in body.include or body.top_logprobs > 0,
+        prompt_cache_options=asdict(body.prompt_cache_options),
     )
     if body.text.verbosity:
         chat.chat_template_kwargs = {"verbosity": body.text.verbosity} | body.chat_template_kwargs
     return chat
 
 
+def outline(instructions: str | None, conversation: list[ChatMessage]) -> Outline:
+    """Where each text lies in the system message that `chat_body` makes."""
+    spans, start = [] if instructions else [(0, 0)], 0
+    if not (texts := _system_texts(instructions, conversation)):
+        return Outline(is_response=True)
+    for text in texts:
+        spans.append((start, start + len(text)))
+        start += len(text) + len(_BETWEEN_SYSTEM_TEXTS)
+    return Outline(is_response=True, system_spans=tuple(spans))
+
+
 def chat_messages(given: str | list[Json]) -> list[ChatMessage]:
     """Of a request's input, or of a response's output."""
     if isinstance(given, str):
         return [ChatMessage(role="user", content=given)]
+    return [
+        _assistant_message(items) if _is_by_model(items[0]) else _client_message(items[0])
+        for items in items_by_message(given)
+    ]
+
+
+def items_by_message(given: list[Json]) -> list[list[InputItem]]:
     items: list[InputItem] = [
         read_object(raw | {"type": raw.get("type") or "message"}, InputItem, f"input[{index}]")
         for index, raw in enumerate(given)
     ]
-    messages = []
+    groups = []
     for by_model, run in groupby(items, _is_by_model):
         if by_model:
-            messages.append(_assistant_message(run))
+            groups.append(list(run))
         else:
-            messages += map(_client_message, run)
-    return messages
+            groups += ([item] for item in run)
+    return groups
 
 
 def _is_by_model(item: InputItem) -> bool:
@@ -122,12 +141,14 @@ def _call(item: CallItem, arguments: str | Json) -> ToolCall:
 
 def _with_instructions(instructions: str | None, conversation: list[ChatMessage]) -> list[ChatMessage]:
     """Many templates read only one system message, so those at the start are joined."""
-    texts, start = [instructions] if instructions else [], 0
-    while start < len(conversation) and conversation[start].role in ("system", "developer"):
-        texts.append(text_of(conversation[start]))
-        start += 1
-    system = [ChatMessage(role="system", content="\n\n".join(texts))] if texts else []
-    return system + conversation[start:]
+    texts = _system_texts(instructions, conversation)
+    system = [ChatMessage(role="system", content=_BETWEEN_SYSTEM_TEXTS.join(texts))] if texts else []
+    return system + conversation[len(texts) - bool(instructions) :]
+
+
+def _system_texts(instructions: str | None, conversation: list[ChatMessage]) -> list[str]:
+    opening = takewhile(lambda message: message.role in ("system", "developer"), conversation)
+    return ([instructions] if instructions else []) + list(map(text_of, opening))
 
 
 def _without_earlier_reasoning(conversation: list[ChatMessage]) -> list[ChatMessage]:

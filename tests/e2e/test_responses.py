@@ -174,7 +174,7 @@ def holding(part):
         ({"top_p": 0}, "top_p"),
         ({"include": ["everything"]}, "include[0]"),
         ({"reasoning": {"mode": "pro"}}, "reasoning.mode"),
-        ({"prompt_cache_options": {"prewarm": True}}, "prompt_cache_options.prewarm"),
+        ({"prompt_cache_options": {"prewarm": "yes"}}, "prompt_cache_options.prewarm"),
         ({"input": []}, "input"),
         ({"input": "word " * 5000}, "input"),
         ({"input": [{"role": "user"}]}, "input[0]"),

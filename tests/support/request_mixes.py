@@ -67,6 +67,8 @@ _BASIC = {
     "top_p": one_of(1e-30, 0.5, 1),
     "priority": st.integers(-2, 2),
     "cache_salt": one_of("", "a", "b"),
+    "prompt_cache_key": one_of("a", "b" * 100, 7),
+    "prompt_cache_options": body(prewarm=FLAG, diagnose=FLAG, ttl=one_of("1s", "30m", "soon")),
 }
 _SAMPLING = _BASIC | {
     "min_p": one_of(0, 0.1, 1),

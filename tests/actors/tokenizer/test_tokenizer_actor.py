@@ -10,7 +10,7 @@ from greenroom.gateway.metrics import NO_ENGINE
 from greenroom.gateway.openai.requests import CompletionBody
 from greenroom.gateway.openai.translate import completion_request
 from greenroom.spec.checkpoint import GenerationDefaults, read_checkpoint
-from greenroom.spec.options import Deployment, ServedModel
+from greenroom.spec.options import BatchOptions, Deployment, ServedModel
 from greenroom.spec.sampling import SamplingParams
 from greenroom.transport.actor import PeerDown
 from greenroom.transport.messages import (
@@ -24,6 +24,7 @@ from greenroom.transport.messages import (
     Generate,
     Output,
     Outputs,
+    Session,
     TextOptions,
     TextPrompt,
 )
@@ -37,11 +38,12 @@ class Harness:
     name = "tokenizer"
     post = ready = None
 
-    def __init__(self, tiny):
+    def __init__(self, tiny, **model):
         self.sent, self.jobs = [], []
         self.topology = find_topology("default")
         deployment = Deployment(
-            topology=self.topology, models={"": ServedModel(checkpoint=read_checkpoint(tiny), names=("m",))}
+            topology=self.topology,
+            models={"": ServedModel(checkpoint=read_checkpoint(tiny), names=("m",), **model)},
         )
         self.actor = TokenizerActor(self, deployment)
         self.tell(Availability(CACHE))
@@ -75,6 +77,20 @@ def harness(tiny):
 def test_a_request_aborted_while_it_is_encoded_is_never_submitted(harness):
     harness.tell(ControlRequest(harness.request(), "abort"))
     assert harness.finish_job() == []
+
+
+def test_each_sequence_carries_its_session_and_a_prewarmed_one_asks_for_no_token(harness):
+    harness.request(n=2, prompt_cache_key="k", prompt_cache_options={"ttl": "90s", "prewarm": True})
+    submits = harness.finish_job()[1:]
+    assert [(each.session, each.max_tokens) for each in submits] == [(Session("k", 90), 0)] * 2
+
+
+@pytest.mark.parametrize(("key", "caching"), [("k", True), (None, True), ("k", False)])
+def test_a_fingerprint_is_made_only_if_it_can_be_of_use(tiny, key, caching):
+    harness = Harness(tiny, batch=BatchOptions(enable_prefix_caching=caching))
+    harness.request(prompt_cache_key=key)
+    [prompt] = harness.finish_job()[0].prompts
+    assert bool(prompt.fingerprint) == bool(key and caching)
 
 
 def test_a_request_from_before_an_engine_failure_is_never_submitted(harness):
