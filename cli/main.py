@@ -4,13 +4,13 @@ import argparse
 import sys
 from importlib import metadata
 
-from greenroom.cli import evaluate, serve
+from greenroom.cli import cache, evaluate, serve
 from greenroom.cli.bench import command as bench
 from greenroom.cli.chat import command as chat
 from greenroom.spec.errors import SetupError
 
 # Each module has a docstring, `USAGE`, `add_arguments(parser)` and `run(arguments)`.
-COMMANDS = {"serve": serve, "chat": chat, "bench": bench, "eval": evaluate}
+COMMANDS = {"serve": serve, "chat": chat, "bench": bench, "eval": evaluate, "cache": cache}
 
 
 def main() -> None:
