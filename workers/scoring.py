@@ -5,8 +5,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from greenroom.kernels.backend import SequenceState
+from greenroom.kernels.backend import BlockMover, SequenceState
 from greenroom.kernels.weights import Array
+from greenroom.kv.codecs import Codec
 from greenroom.spec.checkpoint import Checkpoint
 from greenroom.spec.errors import SetupError
 from greenroom.spec.options import BatchOptions, WorkerOptions
@@ -28,6 +29,13 @@ class Scorer:
                 "Lower it, or raise --max-model-len or --kv-cache-size.",
             )
         self._blocks = array("i", range(ceil_div(context, cache.block_size)))
+        self.codec: Codec | None = None  # if set, the context is read as a cold tier would return it
+
+    @property
+    def mover(self) -> BlockMover:
+        if not isinstance(executor := self._runner.executor, BlockMover):
+            raise SetupError("This back end cannot export KV blocks.", "Use --backend cpu or triton.")
+        return executor
 
     def log_probabilities(self, chunk: list[int], first: int) -> Iterator[Array]:
         """What follows each position from `first` to the last but one, a few rows at a time."""
@@ -37,6 +45,8 @@ class Scorer:
         )
         for start in range(0, first, _BATCH.max_num_batched_tokens):
             executor.run([(state, start, min(_BATCH.max_num_batched_tokens, first - start), 0)])
+        if self.codec:
+            self._pass_through(self.codec, first)
         for start in range(first, len(chunk) - 1, _BATCH.extra_output_rows):
             count = min(_BATCH.extra_output_rows, len(chunk) - 1 - start)
             executor.run([(state, start, count, count)])
@@ -44,6 +54,18 @@ class Scorer:
             rows -= rows.max(axis=1, keepdims=True)
             rows -= np.log(np.exp(rows).sum(axis=1, keepdims=True))
             yield rows
+
+    def _pass_through(self, codec: Codec, tokens: int) -> None:
+        """Only whole blocks reach a tier."""
+        mover = self.mover
+        layout = mover.block_layout
+        blocks = self._blocks[: tokens // layout.block_size].tolist()
+        contents = [np.empty(layout.size, np.uint8) for _ in blocks]
+        if finish := mover.export_blocks(blocks, contents):
+            finish()
+        for content in contents:
+            codec.decode(codec.encode(content.tobytes()), content.data)
+        mover.import_blocks(blocks, contents)
 
 
 def score_chunk(chunk: list[int], model: Scorer, base: Scorer | None) -> dict[str, Array]:
