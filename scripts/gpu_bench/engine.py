@@ -23,7 +23,7 @@ from greenroom.workers.runner import OverlappingRunner
 
 DECODE_TARGET, PREFILL_TARGET, IDLE_TARGET = 0.75, 0.6, 5.0
 GREEDY, SAMPLED = SamplingParams(temperature=0), SamplingParams(temperature=0.7, top_p=0.9)
-_PROMPTS = 3  # for prefill, of which the first only fills the pipeline
+_PROMPTS = 3  # for prefill, of which the fastest counts
 
 
 class Engine:
@@ -36,9 +36,7 @@ class Engine:
             max_num_seqs=scale.batch, max_num_batched_tokens=scale.prompt, enable_prefix_caching=False
         )
         longest = scale.prompt + scale.new_tokens
-        blocks = _PROMPTS * ceil_div(longest, BLOCK_SIZE) + scale.batch * ceil_div(
-            3 * scale.new_tokens, BLOCK_SIZE
-        )
+        blocks = ceil_div(longest, BLOCK_SIZE) + scale.batch * ceil_div(3 * scale.new_tokens, BLOCK_SIZE)
         limits = (blocks, BLOCK_SIZE, "bfloat16", scale.batch, longest, "bfloat16")
         executor = self.backend.compile(model, Capacity(scale.prompt, batch.max_output_rows, *limits))
         self._runner = OverlappingRunner(self.backend, executor)
@@ -94,8 +92,9 @@ def engine_figures(device: Device, scale: Scale, peaks: Peaks, format: str, exac
             idle = 100 * sum(step.since_last_s for step in steps) / elapsed
             yield Figure(f"{name}, idle between steps", idle, "%", None, IDLE_TARGET)
 
-    steps = engine.run(_PROMPTS, scale.prompt, 1, GREEDY)[1:]
-    rate = len(steps) * scale.prompt / _elapsed(steps)
+    # One at a time, since the scheduler cuts prompts that wait together into steps of other sizes.
+    runs = [engine.run(1, scale.prompt, 1, GREEDY) for _ in range(_PROMPTS)]
+    rate = scale.prompt / min(step.model_s for (step,) in runs)
     # The last layer's MLP and the head see only the last token.
     flops = (
         2 * (layers * (attention + mlp) - mlp) + 2 * layers * scale.prompt * config.num_attention_heads * dim
