@@ -14,7 +14,7 @@ import torch
 
 import triton
 from greenroom.kernels.backend import BackendUnavailableError
-from greenroom.kernels.triton.device import Work
+from greenroom.kernels.triton.device import Event, Work
 from greenroom.spec.errors import SetupError
 from greenroom.spec.machine import DeviceMemory
 
@@ -23,6 +23,21 @@ _FP8_CAPABILITY = (8, 9)
 # The driver cannot be asked what a process's context takes. It is no more than was in use just after.
 _LARGEST_CONTEXT = 1 << 30
 _MOST_MARKS = 1024
+
+
+class CudaEvent:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._event: Any = torch.cuda.Event(enable_timing=True, blocking=True)  # type: ignore[no-untyped-call]
+        self._event.record()
+
+    def synchronize(self) -> None:
+        with torch.cuda.device(self._device):  # or the waiting thread might make a context on card 0
+            self._event.synchronize()
+
+    def elapsed_time(self, later: Event) -> float:
+        assert isinstance(later, CudaEvent)
+        return float(self._event.elapsed_time(later._event))
 
 
 class CudaDevice:
@@ -69,10 +84,8 @@ class CudaDevice:
     def submit(self, work: Work) -> None:
         work()
 
-    def event(self) -> Any:
-        event = torch.cuda.Event(enable_timing=True, blocking=True)  # type: ignore[no-untyped-call]
-        event.record()
-        return event
+    def event(self) -> Event:
+        return CudaEvent(self._device)
 
     def memory(self) -> DeviceMemory:
         torch.cuda.synchronize(self._device)
