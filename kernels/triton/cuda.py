@@ -108,6 +108,11 @@ class CudaDevice:
             graph.capture_begin(capture_error_mode="thread_local")
             for work in works:
                 work()
+        except BaseException:
+            with contextlib.suppress(RuntimeError):  # or the stream would refuse all later work
+                graph.capture_end()
+            raise
+        else:
             graph.capture_end()
         finally:
             gc.enable()
