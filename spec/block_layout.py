@@ -5,6 +5,13 @@ For a cache of floats the order is:
 
     "pages"   [16 tokens' page][head]: keys [channel][token], then values [token][channel]
     "rows"    [keys, values][head][token][channel]
+
+"fp8" is such a float: E4M3, with no scale. In "int8", a number is a signed code times a float32 scale,
+which is 1/127 of the largest size in that token's key, or value, of that head. Scales follow their codes:
+
+    "pages"   [16 tokens' page][head]: keys [channel][token], scales [token],
+                                       then values [token][channel], scales [token]
+    "rows"    [keys, values][head]: codes [token][channel], scales [token]
 """
 
 from typing import Literal

@@ -7,7 +7,8 @@ from greenroom.spec.checkpoint import Checkpoint
 from greenroom.spec.topology import Topology
 
 FLOAT_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
-KV_BYTES = FLOAT_BYTES | {"fp8": 1}
+KV_BYTES = FLOAT_BYTES | {"fp8": 1, "int8": 1}
+KV_SCALE_BYTES = {"int8": 4}  # beside each token's key, and its value, in each head
 QUANTIZATIONS = ("q8_0", "q4_0")
 WEIGHT_CACHE_MODES = ("map", "copy", "off")
 KV_CODECS = ("turboquant", "gear")

@@ -14,7 +14,7 @@ from greenroom.kernels.noise import noise_key
 from greenroom.kernels.weights import CODE_FORMATS, GROUP, Array, Dense, Packed, Quantized, Weight
 from greenroom.spec.block_layout import BlockLayout, LayerLayout
 from greenroom.spec.errors import SetupError
-from greenroom.spec.options import FLOAT_BYTES
+from greenroom.spec.options import FLOAT_BYTES, KV_BYTES
 from greenroom.spec.sampling import SamplingParams, TokenScores
 
 # Raise this with any change that alters a bit of a result or of a packed matrix: caches are keyed by it.
@@ -76,6 +76,7 @@ class CpuExecutor:
 
 class CpuBackend:
     layout = f"cpu/{KERNEL_VERSION}"
+    kv_dtypes = tuple(KV_BYTES)
 
     def __init__(self, threads: int, isa: str | None = None) -> None:
         supported = instruction_sets()

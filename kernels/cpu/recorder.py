@@ -14,7 +14,7 @@ from greenroom.kernels.cpu.memory import Arena, reserve
 from greenroom.kernels.ops import Activation, AttentionLayer, GatedMlp
 from greenroom.kernels.weights import GROUP, Array
 from greenroom.spec.encoder_config import Pooling
-from greenroom.spec.options import FLOAT_BYTES, PAGE_TOKENS
+from greenroom.spec.options import KV_BYTES, KV_SCALE_BYTES, PAGE_TOKENS
 from greenroom.spec.sizes import round_up
 
 
@@ -203,13 +203,12 @@ class Recorder:
         self.program.linear(x.native, norm, natives, residual and residual.native, scale)
 
     def _cache(self, layer: AttentionLayer) -> Any:
-        capacity = self.capacity
-        token_bytes = (
-            2 * layer.kv_heads * round_up(layer.head_dim, PAGE_TOKENS) * FLOAT_BYTES[capacity.kv_dtype]
-        )
+        capacity, dtype = self.capacity, self.capacity.kv_dtype
+        head_bytes = round_up(layer.head_dim, PAGE_TOKENS) * KV_BYTES[dtype] + KV_SCALE_BYTES.get(dtype, 0)
+        token_bytes = 2 * layer.kv_heads * head_bytes
         memory = reserve(capacity.num_blocks * capacity.block_size * token_bytes)
         self.caches.append((layer, memory.reshape(capacity.num_blocks, -1)))
-        kv_type = getattr(self._native.KvType, capacity.kv_dtype)
+        kv_type = getattr(self._native.KvType, dtype)
         return self._native.KvCache(
             memory, kv_type, layer.cache_group, capacity.num_blocks, capacity.block_size
         )

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from greenroom.kernels.backend import Capacity, Span
 from greenroom.kernels.ops import Activation, AttentionLayer, GatedMlp
+from greenroom.kernels.reference.cache import empty_cache, narrow, widen
 from greenroom.kernels.weights import Array
 from greenroom.spec.encoder_config import Pooling
 
@@ -84,14 +85,11 @@ class ReferenceOps:
         cache = self._cache_of(layer)
         slots = [self._slots(span, layer.cache_group) for span in self._spans]
         new_slots = torch.cat([own[-count:] for own, count in zip(slots, self._counts, strict=True)])
-        largest = torch.finfo(cache.dtype).max if cache.itemsize == 1 else torch.inf
-        cache[new_slots] = torch.stack([k, v], dim=1).clamp(-largest, largest).to(cache.dtype)
+        cache[new_slots] = narrow(torch.stack([k, v], dim=1), cache.dtype)
         outputs = []
         for queries, own in zip(torch.split(q, self._counts), slots, strict=True):
             self._tick()
-            keys, values = (
-                cache[own].float().repeat_interleave(layer.heads // layer.kv_heads, dim=2).unbind(1)
-            )
+            keys, values = widen(cache[own]).repeat_interleave(layer.heads // layer.kv_heads, dim=2).unbind(1)
             positions = torch.arange(len(own))
             distance = positions[-len(queries) :, None] - positions
             hidden = (distance < 0) | (distance >= (layer.window or len(own)))
@@ -152,8 +150,7 @@ class ReferenceOps:
         if layer.index not in self._caches:
             capacity = self._capacity
             shape = (capacity.num_blocks * capacity.block_size, 2, layer.kv_heads, layer.head_dim)
-            dtype = torch.float8_e4m3fn if capacity.kv_dtype == "fp8" else getattr(torch, capacity.kv_dtype)
-            self._caches[layer.index] = torch.empty(shape, dtype=dtype)
+            self._caches[layer.index] = empty_cache(shape, capacity.kv_dtype)
         return self._caches[layer.index]
 
     def _slots(self, span: Span, group: int) -> Tensor:

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from greenroom.kernels.ops import AttentionLayer
 from greenroom.kernels.triton import attention_plan as plan
-from greenroom.kernels.triton.cache import LayerCache, layer_memory
+from greenroom.kernels.triton.cache import LayerCache, layer_memory, scale_places
 from greenroom.kernels.triton.device import Device
 from greenroom.kernels.triton.numerics import Pointer, Scalar, Tile, from_fp8
 from greenroom.kernels.triton.softmax import empty_part, extend, merge, normalise
@@ -25,12 +25,28 @@ _NARROW_TILES = 4  # a span that would need more of them gets wide ones
 
 
 @triton.jit
-def _read(places: Tile, live: Tile, dtype: tl.constexpr, NATIVE_FP8: tl.constexpr) -> Tile:
-    values = tl.load(places, live, 0)
-    if values.dtype == tl.uint8:
+def _read(
+    slabs: Tile,
+    tokens: Tile,
+    inside: Tile,
+    queries: Tile,
+    DIM: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr,
+    NATIVE_FP8: tl.constexpr,
+) -> Tile:
+    """A head for each token, with the width and type of `queries`."""
+    channels = tl.arange(0, queries.shape[1])[None, :]
+    values = tl.load(
+        (slabs + tokens * HEAD_STRIDE)[:, None] + channels, inside[:, None] & (channels < DIM), 0
+    )
+    if values.dtype == tl.int8:
+        scales = tl.load(scale_places(slabs, tokens, BLOCK_SIZE, HEAD_STRIDE), inside, 0.0)
+        values = values.to(tl.float32) * scales[:, None]
+    elif values.dtype == tl.uint8:
         values = from_fp8(values, NATIVE_FP8)
-    if values.dtype != dtype:
-        values = values.to(tl.float32).to(dtype)
+    if values.dtype != queries.dtype:
+        values = values.to(tl.float32).to(queries.dtype)
     return values
 
 
@@ -48,22 +64,21 @@ def _attend(
     DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     HEAD_STRIDE: tl.constexpr,
+    SLAB_STRIDE: tl.constexpr,
     NATIVE_FP8: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> Tile:
     """The part for keys `begin` to `end`, which are taken in runs that start at absolute positions."""
-    TO_VALUES: tl.constexpr = KV_HEADS * BLOCK_SIZE * HEAD_STRIDE
-    channels = tl.arange(0, queries.shape[1])[None, :]
+    TO_VALUES: tl.constexpr = KV_HEADS * SLAB_STRIDE
     peak, weight, sums = empty_part(queries.shape[0], queries.shape[1])
     for first in range(begin // KEYS * KEYS, end, KEYS):
         places = first + tl.arange(0, KEYS)
         # What lies outside may be anyone's, or not a number, so it is never loaded.
         inside = (places >= begin) & (places < end)
         blocks = tl.load(table + places // BLOCK_SIZE, inside, 0).to(tl.int64)
-        tokens = head_memory + (blocks * (2 * TO_VALUES) + places % BLOCK_SIZE * HEAD_STRIDE)[:, None]
-        live = inside[:, None] & (channels < DIM)
-        keys = _read(tokens + channels, live, queries.dtype, NATIVE_FP8)
-        values = _read(tokens + TO_VALUES + channels, live, queries.dtype, NATIVE_FP8)
+        slabs, tokens = head_memory + blocks * (2 * TO_VALUES), places % BLOCK_SIZE
+        keys = _read(slabs, tokens, inside, queries, DIM, BLOCK_SIZE, HEAD_STRIDE, NATIVE_FP8)
+        values = _read(slabs + TO_VALUES, tokens, inside, queries, DIM, BLOCK_SIZE, HEAD_STRIDE, NATIVE_FP8)
         distances = positions[:, None] - places[None, :]
         visible = (distances >= 0) & (distances < window)
         peak, weight, sums = extend(peak, weight, sums, queries, keys, values, visible, scale)
@@ -88,6 +103,7 @@ def _attention_kernel(
     ELEMENT: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     HEAD_STRIDE: tl.constexpr,
+    SLAB_STRIDE: tl.constexpr,
     NATIVE_FP8: tl.constexpr,
     EXACT: tl.constexpr,
     QUERIES: tl.constexpr,
@@ -99,7 +115,7 @@ def _attention_kernel(
     rows = tl.arange(0, QUERIES) // GROUP
     heads = kv_head * GROUP + tl.arange(0, QUERIES) % GROUP
     channels = tl.arange(0, CHANNELS)[None, :]
-    memory = layer_memory(address, ELEMENT) + kv_head * (BLOCK_SIZE * HEAD_STRIDE)
+    memory = layer_memory(address, ELEMENT) + kv_head * SLAB_STRIDE
     tasks = words + tl.load(listing)
 
     # A graph fixes the grid, so the number of tasks is read here.
@@ -117,13 +133,13 @@ def _attention_kernel(
                 own_begin, own_end = tl.maximum(begin, edge), tl.minimum(end, edge + _SEGMENT)
                 later_peak, later_weight, later_sums = _attend(
                     queries, positions, memory, table, own_begin, own_end,
-                    scale, window, KV_HEADS, DIM, BLOCK_SIZE, HEAD_STRIDE, NATIVE_FP8, KEYS,
+                    scale, window, KV_HEADS, DIM, BLOCK_SIZE, HEAD_STRIDE, SLAB_STRIDE, NATIVE_FP8, KEYS,
                 )  # fmt: skip
                 peak, weight, sums = merge(peak, weight, sums, later_peak, later_weight, later_sums)
         else:
             peak, weight, sums = _attend(
                 queries, positions, memory, table, begin, end,
-                scale, window, KV_HEADS, DIM, BLOCK_SIZE, HEAD_STRIDE, NATIVE_FP8, KEYS,
+                scale, window, KV_HEADS, DIM, BLOCK_SIZE, HEAD_STRIDE, SLAB_STRIDE, NATIVE_FP8, KEYS,
             )  # fmt: skip
 
         first_part = tl.load(task + 6).to(tl.int64)
@@ -198,7 +214,7 @@ class Attention:
         # The sizes are the largest that fit shared memory and registers, as the compiler reports them.
         group, head_bytes = layer.heads // layer.kv_heads, channels * max(KV_BYTES[dtype], KV_BYTES[kv_dtype])
         roomy = head_bytes <= 256 and dtype != "float32"
-        widens_by_hand = kv_dtype == "fp8" and not device.converts_fp8
+        widens_by_hand = kv_dtype == "int8" or (kv_dtype == "fp8" and not device.converts_fp8)
         keys = 64 if roomy and device.shared_bytes > 64 << 10 and not widens_by_hand else 32
         keys = keys if head_bytes <= 512 else 16
 
@@ -212,9 +228,8 @@ class Attention:
 
         # The block table's loads take half of the stages, so five keep two runs of keys on their way.
         self._narrow = tiling(32 if exact else 16, warps=4, waves=8, stages=5)
-        self._wide = (
-            self._narrow if exact else tiling(128 if roomy else 32, 8 if roomy else 4, waves=2, stages=3)
-        )
+        queries = 32 if not roomy else 64 if kv_dtype == "int8" else 128
+        self._wide = self._narrow if exact else tiling(queries, 8 if roomy else 4, waves=2, stages=3)
 
     def most_words(self, rows: int) -> int:
         return (rows + _MOST_PARTS) * plan.TASK_WORDS + rows * plan.MERGE_WORDS
@@ -257,6 +272,7 @@ class Attention:
                     ELEMENT=cache.element,
                     BLOCK_SIZE=cache.block_size,
                     HEAD_STRIDE=cache.head_stride,
+                    SLAB_STRIDE=cache.slab_stride,
                     NATIVE_FP8=self._device.converts_fp8,
                     EXACT=self._exact,
                     QUERIES=tiling.queries,

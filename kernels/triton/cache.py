@@ -1,7 +1,8 @@
 """The KV cache, and the kernels that fill it and move its blocks.
 
-A layer's memory is [block][keys, values][head][token][channel]. Kernels find it through a table of
-addresses, so graphs can be captured before it exists, and it can take just the memory that they leave.
+A layer's memory is [block][keys, values][head] of slabs. A slab is [token][channel], followed in int8 by
+a float32 scale for each token. Kernels find the memory through a table of addresses, so graphs can be
+captured before it exists, and it can take just the memory that they leave.
 """
 
 from dataclasses import dataclass
@@ -14,11 +15,22 @@ from greenroom.kernels.ops import AttentionLayer
 from greenroom.kernels.triton.device import Device, upload
 from greenroom.kernels.triton.numerics import Pointer, Scalar, Tile, row_tile, tile_places, to_fp8
 from greenroom.spec.block_layout import BlockLayout, LayerLayout
-from greenroom.spec.options import KV_BYTES, PAGE_TOKENS
+from greenroom.spec.options import KV_BYTES, KV_SCALE_BYTES, PAGE_TOKENS
 from greenroom.spec.sizes import round_up
 
-_ELEMENTS = {"float32": tl.float32, "float16": tl.float16, "bfloat16": tl.bfloat16, "fp8": tl.uint8}
+_ELEMENTS = {
+    "float32": tl.float32,
+    "float16": tl.float16,
+    "bfloat16": tl.bfloat16,
+    "fp8": tl.uint8,
+    "int8": tl.int8,
+}
 _COPY_WORDS = 2048
+_SMALLEST, _LARGEST = (
+    tl.constexpr(torch.finfo(torch.float32).tiny),
+    tl.constexpr(torch.finfo(torch.float32).max),
+)
+_ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it leaves the nearest even integer in a float's low bits
 
 
 @dataclass(frozen=True)
@@ -27,6 +39,7 @@ class LayerCache:
     element: tl.dtype
     block_size: int
     head_stride: int  # a head's channels, padded so that every token's are aligned
+    slab_stride: int
 
 
 class KvCache:
@@ -40,10 +53,12 @@ class KvCache:
 
     def add_layer(self, layer: AttentionLayer) -> LayerCache:
         address = self._device.empty((1,), torch.int64).zero_()
+        head_stride, element_bytes = round_up(layer.head_dim, PAGE_TOKENS), KV_BYTES[self.dtype]
+        slab_bytes = self.block_size * (head_stride * element_bytes + KV_SCALE_BYTES.get(self.dtype, 0))
         own = LayerCache(
-            address, _ELEMENTS[self.dtype], self.block_size, round_up(layer.head_dim, PAGE_TOKENS)
+            address, _ELEMENTS[self.dtype], self.block_size, head_stride, slab_bytes // element_bytes
         )
-        size = 2 * layer.kv_heads * self.block_size * own.head_stride * KV_BYTES[self.dtype]
+        size = 2 * layer.kv_heads * slab_bytes
         self._layers.append((own, LayerLayout(layer.kv_heads, layer.head_dim, size)))
         self.block_bytes += size
         return own
@@ -113,11 +128,42 @@ def layer_memory(address: Pointer, ELEMENT: tl.constexpr) -> Pointer:
 
 
 @triton.jit
-def _store(places: Tile, values: Tile, live: Tile) -> None:
-    if places.dtype.element_ty == tl.uint8:
-        tl.store(places, to_fp8(values), live)
-    else:
-        tl.store(places, values, live)
+def scale_places(slabs: Tile, tokens: Tile, BLOCK_SIZE: tl.constexpr, HEAD_STRIDE: tl.constexpr) -> Tile:
+    return (slabs + BLOCK_SIZE * HEAD_STRIDE).to(tl.pointer_type(tl.float32)) + tokens
+
+
+@triton.jit
+def _to_int8(values: Tile, scales: Tile) -> Tile:
+    # A plain division is approximate on a card, and would break ties differently from other back ends.
+    codes = tl.div_rn(values, tl.maximum(scales, _SMALLEST).to(tl.float32))
+    codes = tl.minimum(tl.maximum(codes, -127.0), 127.0)
+    return (codes + _ROUNDER).to(tl.int32, bitcast=True).to(tl.int8)
+
+
+@triton.jit
+def _store_heads(
+    slabs: Tile,
+    tokens: Tile,
+    pairs: Tile,
+    first: Tile,
+    second: Tile,
+    kept: Tile,
+    HALF: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr,
+) -> None:
+    """Each row of `first` and `second` is half a head, and is zero past its end."""
+    if slabs.dtype.element_ty == tl.int8:
+        largest = tl.max(tl.maximum(tl.abs(first), tl.abs(second)), 1, keep_dims=True)
+        # A scale is always finite, so that a weight of zero hides its token.
+        scales = tl.div_rn(tl.where(largest < _LARGEST, largest, _LARGEST), 127.0)
+        tl.store(scale_places(slabs, tokens, BLOCK_SIZE, HEAD_STRIDE), scales, kept)
+        first, second = _to_int8(first, scales), _to_int8(second, scales)
+    elif slabs.dtype.element_ty == tl.uint8:
+        first, second = to_fp8(first), to_fp8(second)
+    places, live = slabs + tokens * HEAD_STRIDE + pairs, kept & (pairs < HALF)
+    tl.store(places, first, live)
+    tl.store(places + HALF, second, live)
 
 
 @triton.jit
@@ -145,6 +191,7 @@ def _rotate_and_write_kernel(
     ELEMENT: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     HEAD_STRIDE: tl.constexpr,
+    SLAB_STRIDE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -160,15 +207,17 @@ def _rotate_and_write_kernel(
     tl.store(queries + items * DIM + HALF + pairs, second, live)
 
     slot = tl.load(slots + rows, items < num_heads, -1).to(tl.int64)
-    live &= (slot >= 0) & (heads < KV_HEADS)
-    token = (slot // BLOCK_SIZE * 2 * KV_HEADS + heads) * BLOCK_SIZE + slot % BLOCK_SIZE
-    keys = layer_memory(address, ELEMENT) + token * HEAD_STRIDE + pairs
+    kept = (slot >= 0) & (heads < KV_HEADS)
+    live &= kept
+    keys = layer_memory(address, ELEMENT) + (slot // BLOCK_SIZE * 2 * KV_HEADS + heads) * SLAB_STRIDE
     first, second = _rotated(k + rows * k_stride + columns, live, cos, sin, HALF)
-    _store(keys, first, live)
-    _store(keys + HALF, second, live)
-    values, source = keys + KV_HEADS * BLOCK_SIZE * HEAD_STRIDE, v + rows * v_stride + columns
-    _store(values, tl.load(source, live, 0.0).to(tl.float32), live)
-    _store(values + HALF, tl.load(source + HALF, live, 0.0).to(tl.float32), live)
+    _store_heads(keys, slot % BLOCK_SIZE, pairs, first, second, kept, HALF, BLOCK_SIZE, HEAD_STRIDE)
+    values, source = keys + KV_HEADS * SLAB_STRIDE, v + rows * v_stride + columns
+    first, second = (
+        tl.load(source, live, 0.0).to(tl.float32),
+        tl.load(source + HALF, live, 0.0).to(tl.float32),
+    )
+    _store_heads(values, slot % BLOCK_SIZE, pairs, first, second, kept, HALF, BLOCK_SIZE, HEAD_STRIDE)
 
 
 def rotate_and_write(
@@ -194,5 +243,6 @@ def rotate_and_write(
         ELEMENT=cache.element,
         BLOCK_SIZE=cache.block_size,
         HEAD_STRIDE=cache.head_stride,
+        SLAB_STRIDE=cache.slab_stride,
         **tile,
     )

@@ -164,7 +164,6 @@ def test_a_mistake_in_the_gateways_flags(tiny, flags, env, expected):
         (["--device", "cuda"], {"TRITON_INTERPRET": "0"}, "--device cpu"),
         (["--device", "cuda"], {}, "TRITON_INTERPRET"),
         (["--device", "cpu", "--backend", "triton"], {"TRITON_INTERPRET": "0"}, "TRITON_INTERPRET=1"),
-        (["--kv-cache-dtype", "fp8"], {}, "cannot read a KV cache of fp8"),
     ],
     ids=str,
 )

@@ -62,13 +62,14 @@ SETUPS = {
     "int4": (LLAMA_8B | {"qkv_bias": True}, "q4_1", "bfloat16", "fp8", False),
     "int8-experts": (GRANITE, "q8_0", "bfloat16", "bfloat16", True),
     "fp8": (LLAMA_8B, "fp8", "bfloat16", "bfloat16", True),
-    "fp4": (LLAMA_8B, "nvfp4", "bfloat16", "bfloat16", True),
+    "fp4": (LLAMA_8B, "nvfp4", "bfloat16", "int8", True),
     "encoder": (BERT, "float32", "float32", "float32", False),
 }
 # Not in the tests, for their time.
 MORE_SETUPS = {
     "int8": (LLAMA_8B, "q8_0", "float16", "float16", False),
     "fp8-fast": (LLAMA_8B, "fp8", "bfloat16", "fp8", False),
+    "int8-cache": (LLAMA_8B, "bfloat16", "bfloat16", "int8", False),
     "dense-experts": (GRANITE | {"head_dim": 64}, "bfloat16", "bfloat16", "bfloat16", False),
     "float32": (LLAMA_8B, "float32", "float32", "float32", True),
     "wide-heads": (LLAMA_8B | {"head_dim": 256}, "bfloat16", "bfloat16", "bfloat16", False),

@@ -18,6 +18,7 @@ from support.devices import (
     run_ops,
     triton_backend,
 )
+from support.narrow_caches import fp8_edges, int8_edges, read_back
 
 VOCABULARY = 97
 BLOCKS = 200
@@ -108,23 +109,23 @@ def test_fp8_cache(spread, native):
     )
 
 
-def test_every_value_near_every_fp8_code_rounds_as_in_torch():
-    codes = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).float().numpy()
-    halves = (codes[1:] + codes[:-1]) / 2
-    sizes = np.concatenate(
-        [codes, halves, np.nextafter(halves, 0), np.nextafter(halves, 1e9), [464, 1e9, 1e-20]]
-    )
-    values = np.concatenate([sizes, -sizes, np.zeros(8)]).astype(np.float32).reshape(1, 1024)
+@pytest.mark.parametrize(
+    ("dtype", "dim", "window", "block_size"), [("float32", 10, None, 16), ("float16", 80, 21, 48)]
+)
+def test_int8_cache(dtype, dim, window, block_size):
+    steps = traffic((1, 15, 70), (17, 1, 1), (1, 1, 5), block_size=block_size)
+    build = attention(dim=dim, window=window, dtype=dtype, spread=30)
+    limits = {"num_blocks": BLOCKS, "block_size": block_size, "kv_dtype": "int8"}
+    actual = run_ops(triton_backend(graphs=False), build, steps, activation_dtype=dtype, **limits)
+    # Even in float32, the last bit of a rotated key can tip its code.
+    assert_close(actual, run_ops(open_backend("reference", 1), build, steps, **limits), "float16")
 
-    def build(backend):  # a lone token attends to its own value
-        table = random_table(0, 1, 1024)
-        table.values[:] = values
-        table, layer = backend.matrix(table), AttentionLayer(0, 8, 8, 128, 0.0)
-        angles = np.zeros(64, np.float32)
-        return lambda ops: ops.attention(*[ops.embed(table)] * 3, ops.rotation(angles, 1.0), layer)
 
-    stored = run_ops(triton_backend(graphs=False), build, [[([0], [0], 0, 1)]], kv_dtype="fp8")
-    assert np.array_equal(stored, torch.from_numpy(values).clamp(-448, 448).to(torch.float8_e4m3fn).float())
+@pytest.mark.parametrize(("kv_dtype", "edges"), [("fp8", fp8_edges), ("int8", int8_edges)])
+def test_every_code_and_tie_is_read_back_as_defined(kv_dtype, edges):
+    heads, expected = edges()
+    for backend in (triton_backend(graphs=False), open_backend("reference", 1)):
+        assert np.array_equal(read_back(backend, heads, kv_dtype), expected)
 
 
 @pytest.mark.parametrize("exact", [False, True], ids=["fast", "exact"])
@@ -136,8 +137,8 @@ def test_split_contexts(window, sinks, exact):
     assert_matches_reference(build, steps, "float16", backend, num_blocks=BLOCKS, kv_dtype="float16")
 
 
-@pytest.mark.parametrize("window", [None, SEGMENT + 30])
-def test_exact_attention_is_the_same_whole_in_chunks_and_split(window):
+@pytest.mark.parametrize(("window", "kv_dtype"), [(None, "float16"), (SEGMENT + 30, "float16"), (40, "int8")])
+def test_exact_attention_is_the_same_whole_in_chunks_and_split(window, kv_dtype):
     build, length = (
         attention(heads=1, kv_heads=1, window=window, sinks=True, dtype="float16"),
         2 * SEGMENT + 20,
@@ -148,7 +149,7 @@ def test_exact_attention_is_the_same_whole_in_chunks_and_split(window):
             build,
             traffic(*[(count,) for count in counts]),
             num_blocks=BLOCKS,
-            kv_dtype="float16",
+            kv_dtype=kv_dtype,
             activation_dtype="float16",
         )
         for processors, counts in ((1, [length]), (500, [SEGMENT - 5, 1, 9, SEGMENT + 7, 1, 7]))

@@ -30,7 +30,7 @@ def round_trip(device, cache, layers, ids):
     device.check_guards()
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "fp8"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "fp8", "int8"])
 @pytest.mark.parametrize("ids", [[], [0], [6, 2, 3]], ids=str)
 def test_only_the_named_blocks_move(dtype, ids):
     device = PoisonedDevice()

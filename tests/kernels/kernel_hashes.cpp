@@ -225,6 +225,8 @@ int main(int count, char** arguments) {
   attention(sequence, "float32", KvCache::kFloat32, 0);
   attention(sequence, "float16", KvCache::kFloat16, 0);
   attention(sequence, "bfloat16-window", KvCache::kBFloat16, 40);
+  attention(sequence, "fp8", KvCache::kFloat8, 0);
+  attention(sequence, "int8", KvCache::kInt8, 0);
   rounding(4);
   rounding(8);
 

@@ -5,6 +5,8 @@ import random
 import numpy as np
 import pytest
 
+from greenroom.kernels.cpu.backend import CpuBackend
+from greenroom.spec.errors import SetupError
 from support.checkpoints import VOCAB_SIZE, write_checkpoint
 from support.engine import Engine, oracle_logits
 
@@ -65,6 +67,8 @@ def test_smollm_matches_transformers(smol, backend):
     [
         ({"kv_cache_dtype": "float16"}, 0.002),
         ({"kv_cache_dtype": "bfloat16"}, 0.01),
+        ({"kv_cache_dtype": "fp8"}, 0.002),
+        ({"kv_cache_dtype": "int8"}, 0.002),
         ({"dtype": "bfloat16"}, 0.002),
         # The native kernels also round activations to 8 bits, and the reference does not.
         ({"quantization": "q8_0"}, 0.06),
@@ -79,3 +83,10 @@ def test_narrow_formats_agree_between_back_ends(family, options, tolerance, tmp_
     )
     assert np.abs(native - reference).mean() < tolerance * reference.std()
     assert not np.array_equal(native, Engine(tmp_path).logits(TOKENS)), "the option did nothing"
+
+
+def test_a_back_end_that_lists_no_cache_types_is_given_only_floats(tiny, monkeypatch):
+    monkeypatch.delattr(CpuBackend, "kv_dtypes")
+    assert Engine(tiny, kv_cache_dtype="bfloat16").cache.dtype == "bfloat16"
+    with pytest.raises(SetupError, match="cannot read a KV cache of int8"):
+        Engine(tiny, kv_cache_dtype="int8")

@@ -19,6 +19,8 @@ MODELS = {
     "qwen3-q4": ("qwen3", {}, {"quantization": "q4_0"}),
     "mistral-window": ("mistral", {"sliding_window": 70, "dtype": "float16"}, {}),
     "granitemoe-q8": ("granitemoe", {}, {"quantization": "q8_0"}),
+    "llama-fp8-cache": ("llama", {}, {"kv_cache_dtype": "fp8"}),
+    "mistral-int8-cache": ("mistral", {"sliding_window": 300}, {"kv_cache_dtype": "int8"}),
 }
 ALONE = BatchOptions(max_num_seqs=1, max_num_batched_tokens=1024, enable_prefix_caching=False)
 
@@ -52,7 +54,7 @@ def model(request, tmp_path_factory):
     family, overrides, options = MODELS[request.param]
     folder = tmp_path_factory.mktemp("promise")
     write_checkpoint(folder, family, **overrides)
-    return folder, options | {"kv_cache_dtype": "float16"}
+    return folder, {"kv_cache_dtype": "float16"} | options
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -74,7 +76,7 @@ def test_batch_chunks_threads_and_cache_hits_change_no_bit(model, seed):
 def test_preemption_changes_no_bit(model, caching):
     (folder, options), submits = model, requests(7, longest=30, new_tokens=120)
     expected = Engine(folder, ALONE, **options).generate(submits)
-    size = 256 * kv_bytes_per_token(read_checkpoint(folder).config, "float16")
+    size = 256 * kv_bytes_per_token(read_checkpoint(folder).config, options["kv_cache_dtype"])
     engine = Engine(folder, BatchOptions(enable_prefix_caching=caching), kv_cache_bytes=size, **options)
     assert engine.generate(submits) == expected
     assert engine.scheduler.take_stats().preemptions > 0

@@ -78,9 +78,9 @@ class AttentionOp : public Op {
     const size_t block = span.block_tables[cache_.group][page / pages_per_block];
     const size_t tile =
         (block * pages_per_block + page % pages_per_block) * shape_.kv_heads + kv_head;
-    return static_cast<T*>(cache_.data) + tile * 2 * kPage * padded_dim_;
+    return static_cast<T*>(cache_.data) + tile * 2 * page_length<T>(padded_dim_);
   }
-  size_t values_offset() const { return kPage * padded_dim_; }
+  size_t values_offset() const { return page_length<T>(padded_dim_); }
 
   // Channel i turns with channel i + dim / 2.
   void rotate(const float* __restrict head, int row, float scale, float* __restrict to) const {
@@ -94,14 +94,14 @@ class AttentionOp : public Op {
 
   void write_row(const Row& row, int r) const {
     thread_local Scratch scratch;
-    float* key = scratch.get<float>(dim_);
+    float* channels = scratch.get<float>(padded_dim_);
     const int lane = row.position % kPage;
     for (int head = 0; head < shape_.kv_heads; ++head) {
       T* keys = keys_of(*row.span, row.position / kPage, head);
-      T* value = keys + values_offset() + lane * padded_dim_;
-      rotate(k_.row(r) + head * dim_, r, 1, key);
-      for (int d = 0; d < dim_; ++d) keys[d * kPage + lane] = narrow<T>(key[d]);
-      for (int d = 0; d < dim_; ++d) value[d] = narrow<T>(v_.row(r)[head * dim_ + d]);
+      rotate(k_.row(r) + head * dim_, r, 1, channels);
+      write_token(channels, dim_, keys, lane, lane, kPage);
+      std::copy_n(v_.row(r) + head * dim_, dim_, channels);
+      write_token(channels, dim_, keys + values_offset(), lane, lane * padded_dim_, 1);
     }
     std::fill(out_.row(r) + out_.width, out_.row(r + 1), 0.0f);
   }
@@ -236,6 +236,10 @@ std::unique_ptr<Op> attention_op(Tensor q, Tensor k, Tensor v, Tensor rotation,
       return std::make_unique<AttentionOp<Half>>(q, k, v, rotation, shape, cache, out);
     case KvCache::kBFloat16:
       return std::make_unique<AttentionOp<BFloat>>(q, k, v, rotation, shape, cache, out);
+    case KvCache::kFloat8:
+      return std::make_unique<AttentionOp<Float8>>(q, k, v, rotation, shape, cache, out);
+    case KvCache::kInt8:
+      return std::make_unique<AttentionOp<int8_t>>(q, k, v, rotation, shape, cache, out);
     default:
       return std::make_unique<AttentionOp<float>>(q, k, v, rotation, shape, cache, out);
   }

@@ -182,7 +182,9 @@ void bind_program(nb::module_& m) {
   nb::enum_<KvCache::Type>(m, "KvType")
       .value("float32", KvCache::kFloat32)
       .value("float16", KvCache::kFloat16)
-      .value("bfloat16", KvCache::kBFloat16);
+      .value("bfloat16", KvCache::kBFloat16)
+      .value("fp8", KvCache::kFloat8)
+      .value("int8", KvCache::kInt8);
   nb::class_<KvCache>(m, "KvCache")
       .def("__init__", [](KvCache* self, Array data, KvCache::Type type, int group, int blocks,
                           int block_size) {

@@ -63,7 +63,23 @@ INLINE Floats load_over_256(const Float8* from) {
   return load(reinterpret_cast<const Half*>(&halves));
 }
 
-// Rounds to nearest even. Halves saturate, so that a stored value is always finite.
+INLINE Floats load(const int8_t* from) {
+#if defined(GREENROOM_AVX512)
+  return to_floats({IntRegister(_mm512_maskz_cvtepi8_epi32(0xffff, read<__m128i>(from)))});
+#elif defined(GREENROOM_AVX2)
+  return to_floats(load_with<int8_t>(from, [](auto r) {
+    return IntRegister(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(int64_t(r))));
+  }));
+#else
+  // In two steps, since the compiler would make a single one lane by lane.
+  const auto shorts =
+      __builtin_convertvector(read<Register<int8_t, kLanes>>(from), Register<int16_t, kLanes>);
+  const auto ints = __builtin_convertvector(shorts, Register<int32_t, kLanes>);
+  return to_floats(load_ints(&ints));
+#endif
+}
+
+// Rounds to nearest even. Halves and E4M3 saturate, so that a stored value is always finite.
 template <class T>
 INLINE T narrow(float value) {
   if constexpr (std::is_same_v<T, float>) {
@@ -71,6 +87,14 @@ INLINE T narrow(float value) {
   } else if constexpr (std::is_same_v<T, BFloat>) {
     const uint32_t bits = std::bit_cast<uint32_t>(value);
     return {uint16_t((bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
+  } else if constexpr (std::is_same_v<T, Float8>) {
+    const float size = std::min(448.0f, std::fabs(value));
+    const uint32_t bits = std::bit_cast<uint32_t>(size) - (120u << 23);
+    const uint32_t normal = (bits + 0x7ffff + (bits >> 20 & 1)) >> 20;
+    // The last bit of 2^14 is worth 2^-9, a subnormal's step, so the addition does the rounding.
+    const uint32_t subnormal = std::bit_cast<uint32_t>(size + 0x1p14f) & 0xf;
+    const uint32_t sign = std::bit_cast<uint32_t>(value) >> 24 & 0x80;
+    return {uint8_t(sign | (size < 0x1p-6f ? subnormal : normal))};
   } else {
     value = std::clamp(value, -65504.0f, 65504.0f);
 #if defined(GREENROOM_X86)

@@ -17,8 +17,10 @@ struct Norm {
 };
 
 struct KvCache {
-  enum Type { kFloat32, kFloat16, kBFloat16 };
-  void* data;  // [page][kv head]: keys [dimension][16 tokens], then values [16 tokens][dimension]
+  enum Type { kFloat32, kFloat16, kBFloat16, kFloat8, kInt8 };
+  // [page][kv head]: keys [dimension][16 tokens], then values [16 tokens][dimension]. In kInt8,
+  // each of the two is followed by its 16 scales.
+  void* data;
   Type type;
   int group;
   int num_blocks, block_size;

@@ -4,11 +4,10 @@
 // query and those keys alone, since a masked key has a weight of exactly zero.
 #pragma once
 
-#include "floats.h"
+#include "pages.h"
 
 namespace greenroom::ISA {
 
-constexpr int kPage = kLanes;  // tokens whose keys lie side by side, one a lane
 constexpr int kSegment = 256;
 constexpr int kSegmentPages = kSegment / kPage;
 constexpr int kQueryTileRows = kParts <= 2 ? 6 : 3;
@@ -93,12 +92,19 @@ struct Segment {
       ahead[p] = pages[page + p + kPagesAhead];
       UNROLL for (int r = 0; r < kRows; ++r) sums[r][p] = splat(0.0f);
     }
+    if constexpr (std::is_same_v<T, int8_t>) {  // the scales, which no loop below runs over
+      UNROLL for (int p = 0; p < kWidth; ++p) {
+        __builtin_prefetch(ahead[p] + kPage * padded_dim, 0, 3);
+        __builtin_prefetch(
+            pages[num_pages + std::min(page + p, num_pages - 1)] + kPage * padded_dim, 0, 3);
+      }
+    }
     for (int pair = 0; pair < dim; pair += 2) {
       UNROLL for (int p = 0; p < kWidth; ++p) __builtin_prefetch(ahead[p] + pair * kPage, 0, 3);
       UNROLL for (int half = 0; half < 2; ++half) {
         const int d = pair + half;
         Floats key[kWidth];
-        UNROLL for (int p = 0; p < kWidth; ++p) key[p] = load(keys[p] + d * kPage);
+        UNROLL for (int p = 0; p < kWidth; ++p) key[p] = load_unscaled(keys[p] + d * kPage);
         UNROLL for (int r = 0; r < kRows; ++r) {
           const Floats query = splat(queries[r * dim + d]);
           UNROLL for (int p = 0; p < kWidth; ++p) sums[r][p] = fma(key[p], query, sums[r][p]);
@@ -106,13 +112,16 @@ struct Segment {
       }
     }
     UNROLL for (int r = 0; r < kRows; ++r) {
-      UNROLL for (int p = 0; p < kWidth; ++p) store(scores[r] + (page + p) * kPage, sums[r][p]);
+      UNROLL for (int p = 0; p < kWidth; ++p) {
+        store(scores[r] + (page + p) * kPage, apply_scales(sums[r][p], keys[p], padded_dim));
+      }
     }
   }
 
-  // Turns one query's scores into weights, in place.
-  static INLINE void weigh(float* scores, int first_page, int end_page, Visible visible,
-                           Partial& partial) {
+  // Turns one query's scores into the weights of unscaled values, in place. An unwritten slot's
+  // scale may spoil its own weight, which `mix` never reaches.
+  INLINE void weigh(float* scores, int first_page, int end_page, Visible visible,
+                    Partial& partial) const {
     const int begin = first_page * kPage, end = end_page * kPage;
     // Unwritten slots may hold anything, so hidden scores are overwritten and never computed with.
     for (int t = begin; t < visible.begin && t < end; ++t) scores[t] = -kInfinity;
@@ -124,7 +133,7 @@ struct Segment {
     Floats total = splat(0.0f);
     for (int t = begin; t < end; t += kLanes) {
       const Floats weights = exp_nonpositive(load(scores + t) - peak);
-      store(scores + t, weights);
+      store(scores + t, apply_scales(weights, pages[num_pages + t / kPage], padded_dim));
       total = total + weights;
     }
     partial.weight = sum_lanes(total);
@@ -146,7 +155,7 @@ struct Segment {
         UNROLL for (int c = 0; c < kWidth; ++c) {
           if (c * kLanes * sizeof(T) % kCacheLine == 0)
             __builtin_prefetch(ahead + c * kLanes, 0, 3);
-          value[c] = load(values + c * kLanes);
+          value[c] = load_unscaled(values + c * kLanes);
         }
         UNROLL for (int r = 0; r < kRows; ++r) {
           const Floats weight = splat(weights[r][t]);
