@@ -44,6 +44,7 @@ class JobThread:
             self.num_done += 1
             if result is not None:
                 self._host.deliver_result(reply_to, result)
+            del job, result  # or what they hold would stay until the next
 
 
 class ActorRuntime:
@@ -55,7 +56,7 @@ class ActorRuntime:
         self.is_ready = False
         self._host = host
         self._jobs = JobThread(host, name)
-        self._side_jobs = JobThread(host, f"{name}-side")
+        self._side_jobs: dict[str, JobThread] = {}
         self._waiting_jobs = JobThread(host, f"{name}-waiting")
         self._last_progress: int | None = None
 
@@ -69,8 +70,10 @@ class ActorRuntime:
     def run_job(self, job: Callable[[], object], reply_to: str | None = None) -> None:
         self._jobs.put(job, reply_to or self.name)
 
-    def run_side_job(self, job: Callable[[], object]) -> None:
-        self._side_jobs.put(job, self.name)
+    def run_side_job(self, job: Callable[[], object], thread: str = "side") -> None:
+        if thread not in self._side_jobs:
+            self._side_jobs[thread] = JobThread(self._host, f"{self.name}-{thread}")
+        self._side_jobs[thread].put(job, self.name)
 
     def run_waiting_job(self, job: Callable[[], object]) -> None:
         self._waiting_jobs.put(job, self.name)

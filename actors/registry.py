@@ -11,6 +11,7 @@ ACTOR_CLASSES = {
     "router": "greenroom.actors.router:Router",
     "scheduler": "greenroom.actors.scheduler.actor:SchedulerActor",
     "drafter": "greenroom.actors.drafter.actor:DrafterActor",
+    "offloader": "greenroom.actors.offloader.actor:Offloader",
     "worker": "greenroom.workers.actor:Worker",
 }
 # These take the place of their kinds where the model is an encoder.

@@ -21,6 +21,7 @@ from greenroom.transport.messages import Drain, Drained, Heartbeat, HostState, H
 log = logging.getLogger(__name__)
 
 _GRACE_S = 2.0  # for the gateway to end its streams, after the drain's own deadline
+_FLUSH_S = 5.0  # for the KV tiers' last writes
 _SIGNAL_SKEW_S = 0.5  # a service manager signals every process, but not at the same instant
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.25, 8.0  # between starts that fail
 _START_UP_CURE = "See the log above. If the system killed it, it may need more memory."
@@ -52,6 +53,11 @@ class Supervisor:
         self._listener = listener
         self._children = {name: Child(name) for name in self._topology.hosts}
         self._gateway_host = self._topology.actors[self._topology.gateway].host
+        lasting = [
+            name for name, model in deployment.models.items() if model.tiers.disk_dir or model.tiers.remote
+        ]
+        self._flushers = [name for model in lasting for name in self._topology.serving(model, "scheduler")]
+        self._num_flushing: int | None = None
         self._has_served = False
         self._draining = False
         self._first_signal_at: float | None = None
@@ -167,7 +173,19 @@ class Supervisor:
                     _SIGNAL_SKEW_S, self._restart_terminated, host, self._children[host].incarnation
                 )
             case Drained():
-                self._stop()
+                self._flush_tiers()
+
+    def _flush_tiers(self) -> None:
+        """The gateway is drained first, and then each offloader whose blocks a later server can use."""
+        if self._num_flushing is None:
+            self._num_flushing = len(self._flushers)
+            for scheduler in self._flushers:
+                self._links.send(self._topology.actors[scheduler].host, scheduler, Drain())
+            self._loop.call_later(_FLUSH_S, self._stop)
+        else:
+            self._num_flushing -= 1
+        if not self._num_flushing:
+            self._stop()
 
     def _restart_terminated(self, host: str, incarnation: int) -> None:
         if not self._draining and self._children[host].incarnation == incarnation:

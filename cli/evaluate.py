@@ -37,13 +37,13 @@ def run(arguments: argparse.Namespace) -> None:
     from greenroom.workers.scoring import Scorer, score_chunk
 
     text, context = read_text(arguments.text).removesuffix("\n"), arguments.context
-    checkpoint = _language_model(arguments.model, arguments.revision)
-    chunks = _chunks(checkpoint, text, context)[: arguments.chunks]
+    checkpoint = language_model(arguments.model, arguments.revision)
+    chunks = split_chunks(checkpoint, text, context)[: arguments.chunks]
     base = None
     if arguments.against:
-        other = _language_model(arguments.against)
+        other = language_model(arguments.against)
         same_size = other.config.vocab_size == checkpoint.config.vocab_size
-        if not same_size or _chunks(other, text, context)[: arguments.chunks] != chunks:
+        if not same_size or split_chunks(other, text, context)[: arguments.chunks] != chunks:
             raise SetupError(
                 f"{arguments.model} and {arguments.against} have different vocabularies, or split the text "
                 "differently.",
@@ -59,14 +59,14 @@ def run(arguments: argparse.Namespace) -> None:
     model = Scorer(checkpoint, worker_options(arguments), context)
 
     progress = tqdm(chunks, unit="chunk", leave=False, disable=None)
-    result = _summarize([score_chunk(chunk, model, base) for chunk in progress])
+    result = summarize([score_chunk(chunk, model, base) for chunk in progress])
     show(_render(result, context))
     if arguments.json:
         settings = {name: value for name, value in vars(arguments).items() if name != "json"}
         write_json(arguments.json, {"settings": settings, **result})
 
 
-def _language_model(model: str, revision: str | None = None) -> Checkpoint:
+def language_model(model: str, revision: str | None = None) -> Checkpoint:
     checkpoint = find_checkpoint(model, revision)
     if checkpoint.task != "generate":
         raise SetupError(
@@ -76,7 +76,7 @@ def _language_model(model: str, revision: str | None = None) -> Checkpoint:
     return checkpoint
 
 
-def _chunks(checkpoint: Checkpoint, text: str, context: int) -> list[list[int]]:
+def split_chunks(checkpoint: Checkpoint, text: str, context: int) -> list[list[int]]:
     """Whole chunks, cut as llama-perplexity cuts them: a start token takes the place of each one's first."""
     from greenroom.spec.vocabulary import load_vocabulary
 
@@ -115,7 +115,7 @@ def _exp_mean(values: "Array") -> dict[str, float]:
     return {"value": value, "error": value * mean["error"]}
 
 
-def _summarize(chunks: "list[dict[str, Array]]") -> dict[str, Any]:
+def summarize(chunks: "list[dict[str, Array]]") -> dict[str, Any]:
     import numpy as np
 
     scores = {name: np.concatenate([chunk[name] for chunk in chunks]) for name in chunks[0]}

@@ -52,6 +52,7 @@ def run(arguments: argparse.Namespace) -> None:
         models = served_models(flags)
         for name, model in models.items():
             topology = topology.placing(name, model.checkpoint.task == "generate")
+            topology = topology.with_offloader(name) if model.tiers.any else topology
         deployment = Deployment(
             topology=topology, models=models, access=access, limits=queue_limits(arguments), telemetry=reports
         )

@@ -11,6 +11,15 @@ from msgspec.structs import replace
 
 from greenroom.cli.flags import add_loading_arguments, integer, worker_options
 from greenroom.cli.hub import find_checkpoint
+from greenroom.cli.kv_flags import (
+    KV_FLAGS,
+    add_kv_arguments,
+    check_kv_flags,
+    event_options,
+    has_tiers,
+    session_options,
+    tier_options,
+)
 from greenroom.spec.chat_formats import REASONING_PARSERS, TOOL_PARSERS
 from greenroom.spec.errors import SetupError
 from greenroom.spec.machine import may_have_gpu
@@ -22,6 +31,7 @@ from greenroom.spec.options import (
     BatchOptions,
     ChatOptions,
     ServedModel,
+    WorkerOptions,
 )
 from greenroom.spec.text_files import read_text
 from greenroom.spec.toml_files import check_keys
@@ -36,6 +46,7 @@ _FOR_GENERATION = (
     "kv_cache_dtype",
     "kv_cache_size",
     "block_size",
+    *KV_FLAGS,
 )
 _LISTS = ("api_key", "served_model_name", "allowed_origins")  # the flags that take several words
 
@@ -76,6 +87,7 @@ def add_served_model_arguments(parser: argparse.ArgumentParser) -> None:
         default="auto",
         help="auto: suffix decoding, if the topology has a drafter (default: %(default)s)",
     )
+    add_kv_arguments(parser)
 
 
 class _TableParser(argparse.ArgumentParser):
@@ -104,7 +116,11 @@ class _TableParser(argparse.ArgumentParser):
             elif key != "path":
                 if isinstance(value, bool | list | dict):
                     raise SetupError(f"`{key}` must be a string or a number.", "Correct that key.")
-                words.append(f"--{flag}={_beside(folder, str(value)) if key == 'chat_template' else value}")
+                if key == "chat_template":
+                    value = _beside(folder, str(value))
+                elif key == "kv_disk_dir" and value:
+                    value = folder / Path(str(value)).expanduser()
+                words.append(f"--{flag}={value}")
         return self.parse_args(words, argparse.Namespace(model=_beside(folder, path)))
 
     def changed(self, flags: argparse.Namespace, keys: tuple[str, ...] = ()) -> str | None:
@@ -147,6 +163,12 @@ def model_flags(arguments: argparse.Namespace, topology: Topology) -> dict[str, 
             raise SetupError(
                 "--speculative suffix needs a drafter.", "Add an actor of that kind to the topology."
             )
+        check_kv_flags(flags)
+        if topology.serving(name, "offloader") and not has_tiers(flags):
+            raise SetupError(
+                f"The topology gives {flags.model} an offloader, but it has no KV tier.",
+                "Add --kv-ram-size, --kv-disk-dir or --kv-remote, or remove that actor.",
+            )
         placed = topology.device_of(name)
         if placed and flags.device not in (None, placed):
             raise SetupError(
@@ -162,18 +184,19 @@ def model_flags(arguments: argparse.Namespace, topology: Topology) -> dict[str, 
 def served_models(all_flags: dict[str, argparse.Namespace]) -> dict[str, ServedModel]:
     """Downloads those that are not here yet."""
     models = {name: _served_model(flags) for name, flags in all_flags.items()}
-    devices = [model.worker.device for model in models.values() if model.checkpoint.task == "generate"]
+    devices = [
+        _likely_device(model.worker) for model in models.values() if model.checkpoint.task == "generate"
+    ]
 
     def sharing(model: ServedModel) -> ServedModel:
-        share = 1 / max(1, sum(_may_be_one(model.worker.device, device) for device in devices))
+        share = 1 / max(1, devices.count(_likely_device(model.worker)))
         return replace(model, worker=replace(model.worker, memory_share=share))
 
     return {name: sharing(model) for name, model in models.items()}
 
 
-def _may_be_one(device: str | None, other: str | None) -> bool:
-    automatic = "cuda:0" if may_have_gpu() else "cpu"
-    return (device or automatic) == (other or automatic)
+def _likely_device(worker: WorkerOptions) -> str:
+    return worker.device or ("cuda:0" if worker.backend in (None, "triton") and may_have_gpu() else "cpu")
 
 
 def _served_model(flags: argparse.Namespace) -> ServedModel:
@@ -198,4 +221,7 @@ def _served_model(flags: argparse.Namespace) -> ServedModel:
         speculative=flags.speculative,
         batch=BatchOptions(**{name: getattr(flags, name) for name in BatchOptions.__struct_fields__}),
         worker=worker_options(flags),
+        tiers=tier_options(flags),
+        sessions=session_options(flags),
+        kv_events=event_options(flags),
     )

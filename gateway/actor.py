@@ -17,7 +17,16 @@ from greenroom.gateway.service import Service
 from greenroom.spec.options import Deployment
 from greenroom.spec.topology import SUPERVISOR
 from greenroom.transport.actor import Actor, PeerDown, Runtime
-from greenroom.transport.messages import Accepted, Deltas, Drain, Drained, Failed, ModelStatus, Roster
+from greenroom.transport.messages import (
+    Accepted,
+    Deltas,
+    Drain,
+    Drained,
+    Failed,
+    ModelStatus,
+    Roster,
+    TierReport,
+)
 
 log = logging.getLogger(__name__)
 
@@ -65,6 +74,8 @@ class Gateway(Actor):
         match message:
             case Deltas():
                 self._exchanges.deliver(self._models[message.model], message)
+            case TierReport():
+                self._models[message.model].metrics.add_tier_report(message)
             case Accepted():
                 self._exchanges.accept(message)
             case Failed():

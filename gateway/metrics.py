@@ -4,7 +4,7 @@ from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
-from greenroom.transport.messages import CacheInfo, EngineStats
+from greenroom.transport.messages import CacheInfo, EngineStats, TierReport
 
 _SECONDS = [
     0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.15, 0.25, 0.5, 0.75, 1, 2.5, 5, 10, 20, 40, 80, 160, 640
@@ -21,7 +21,23 @@ _ENGINE_COUNTERS = {
     "steps": ("greenroom:steps", "Model steps."),
     "model_s": ("greenroom:model_seconds", "Time in model steps, sampling included."),
     "between_steps_s": ("greenroom:between_steps_seconds", "Time between steps while there was work."),
+    "tier_timeouts": ("greenroom:kv_tier_timeouts", "Reads from the KV tiers that missed their deadline."),
+    "unsaved_blocks": (
+        "greenroom:kv_unsaved_blocks",
+        "Blocks evicted before they could be copied to a tier.",
+    ),
 }
+# By the key of TierReport.counts.
+_TIER_COUNTERS = {
+    "queries": "Tokens asked of the tier.",
+    "hits": "Tokens that the tier gave.",
+    "read_bytes": "Bytes read from the tier.",
+    "written_bytes": "Bytes written to the tier.",
+    "dropped_blocks": "Blocks not written, since the tier was slow or failing.",
+    "skipped_reads": "Reads not made, since computing was quicker.",
+    "errors": "Reads and writes that failed.",
+}
+_TIER_HISTOGRAMS = {"read_s": ("read", "Time of a read."), "write_s": ("write", "Time of a write.")}
 _COUNTERS = {
     "prompt_tokens": ("vllm:prompt_tokens", "Prompt tokens, cached ones included."),
     "generation_tokens": ("vllm:generation_tokens", "Generated tokens."),
@@ -63,6 +79,17 @@ class Metrics:
         self.success = Counter(
             "vllm:request_success", "Finished sequences.", [*_LABEL, "finished_reason"], registry=registry
         )
+        by_tier, prefix = [*_LABEL, "tier"], "greenroom:kv_tier"
+        self.tier_counters = {
+            key: Counter(f"{prefix}_{key}", meaning, by_tier, registry=registry)
+            for key, meaning in _TIER_COUNTERS.items()
+        }
+        buckets = [0.0001, 0.0005, 0.002, *_SECONDS[:14]]
+        self.tier_histograms = {
+            key: Histogram(f"{prefix}_{name}_seconds", meaning, by_tier, registry=registry, buckets=buckets)
+            for key, (name, meaning) in _TIER_HISTOGRAMS.items()
+        }
+        self.tier_bytes = Gauge(f"{prefix}_bytes", "Bytes that the tier holds.", by_tier, registry=registry)
         settings = [*_LABEL, "block_size", "num_gpu_blocks", "cache_dtype", "enable_prefix_caching"]
         self.cache_config = Gauge(
             "vllm:cache_config_info", "The KV cache's settings.", settings, registry=registry
@@ -81,6 +108,7 @@ class ModelMetrics:
         self.histograms = {key: family.labels(name) for key, family in families.histograms.items()}
         self.finished = {why: families.success.labels(name, why) for why in ("stop", "length", "abort")}
         self._name = name
+        self._families = families
         self._prefix_caching = prefix_caching
         self._stats = NO_ENGINE
         self._cache_config = families.cache_config
@@ -107,6 +135,16 @@ class ModelMetrics:
         for field in _ENGINE_COUNTERS:
             if count := getattr(stats, field):
                 self.counters[field].inc(count)
+
+    def add_tier_report(self, report: TierReport) -> None:
+        families, labels = self._families, (self._name, report.tier)
+        for key, counter in families.tier_counters.items():
+            counter.labels(*labels).inc(report.counts.get(key, 0))
+        for key, histogram in families.tier_histograms.items():
+            if key in report.counts:
+                histogram.labels(*labels).observe(report.counts[key])
+        if report.used_bytes is not None:
+            families.tier_bytes.labels(*labels).set(report.used_bytes)
 
     def _read_stat(self, field: str) -> float:
         return float(getattr(self._stats, field))

@@ -1,7 +1,7 @@
 """The pool of KV blocks, and the index from keys to the blocks that hold them."""
 
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from greenroom.kv.keys import BlockKey
 
@@ -9,10 +9,13 @@ from greenroom.kv.keys import BlockKey
 class BlockPool:
     """A block is in use, cached (unused but findable by its key), empty, or never yet touched."""
 
-    def __init__(self, num_blocks: int) -> None:
+    def __init__(self, num_blocks: int, on_evict: Callable[[BlockKey], None] | None = None) -> None:
         self.num_blocks = num_blocks
+        self._on_evict = on_evict
         self._users: dict[int, int] = {}
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._retained: OrderedDict[int, None] = OrderedDict()  # the same, for those with a kept key
+        self._kept: set[BlockKey] = set()
         self._empty: list[int] = []
         self._num_touched = 0
         self._block_of: dict[BlockKey, int] = {}
@@ -41,6 +44,7 @@ class BlockPool:
     def share(self, blocks: Iterable[int]) -> None:
         for block in blocks:
             self._cached.pop(block, None)
+            self._retained.pop(block, None)
             self._users[block] = self._users.get(block, 0) + 1
 
     def allocate(self) -> int:
@@ -51,8 +55,10 @@ class BlockPool:
             block = self._num_touched
             self._num_touched += 1
         else:
-            block, _ = self._cached.popitem(last=False)
-            del self._block_of[self._key_of.pop(block)]
+            block, _ = (self._cached or self._retained).popitem(last=False)
+            del self._block_of[key := self._key_of.pop(block)]
+            if self._on_evict:
+                self._on_evict(key)
         self._users[block] = 1
         return block
 
@@ -69,6 +75,16 @@ class BlockPool:
             if self._users[block] == 0:
                 del self._users[block]
                 if block in self._key_of:
-                    self._cached[block] = None
+                    (self._retained if self._key_of[block] in self._kept else self._cached)[block] = None
                 else:
                     self._empty.append(block)
+
+    def retain(self, kept: Sequence[BlockKey], released: Sequence[BlockKey]) -> None:
+        """A kept key's block is evicted last. Parents come first in `kept`, and last in `released`."""
+        self._kept.update(kept)
+        self._kept.difference_update(released)
+        moves = ((kept[::-1], self._cached, self._retained), (released, self._retained, self._cached))
+        for keys, source, target in moves:
+            for key in keys:
+                if (block := self._block_of.get(key, -1)) in source:
+                    target[block] = source.pop(block)

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from greenroom.cli.evaluate import _chunks, _language_model, _summarize
+from greenroom.cli.evaluate import language_model, split_chunks, summarize
 from greenroom.cli.flags import add_loading_arguments, add_model_argument, integer, worker_options
 from greenroom.kv.codecs import CODECS, Codec, open_codec
 from greenroom.spec.block_layout import BlockLayout
@@ -73,8 +73,8 @@ def parse_arguments() -> argparse.Namespace:
 
 def main(arguments: argparse.Namespace) -> None:
     text, context = read_text(arguments.file).removesuffix("\n"), arguments.context
-    checkpoint = _language_model(arguments.model, arguments.revision)
-    chunks = _chunks(checkpoint, text, context)[: arguments.chunks]
+    checkpoint = language_model(arguments.model, arguments.revision)
+    chunks = split_chunks(checkpoint, text, context)[: arguments.chunks]
     options = replace(worker_options(arguments), max_model_len=context, memory_share=0.5)
     model, base = (Scorer(checkpoint, options, context) for _ in range(2))
     layout = model.mover.block_layout
@@ -85,7 +85,7 @@ def main(arguments: argparse.Namespace) -> None:
     print("|---" * 8 + "|")
     for name, codec in codecs.items():
         model.codec = meter = Metered(codec)
-        result = _summarize([score_chunk(chunk, model, base) for chunk in chunks])
+        result = summarize([score_chunk(chunk, model, base) for chunk in chunks])
         size = statistics.mean(meter.sizes)
         cells = [
             name,

@@ -11,10 +11,10 @@ from greenroom.spec.machine import parse_device
 from greenroom.spec.toml_files import check_keys, check_version, convert_table, named_tables, read_toml
 
 TOPOLOGY_VERSION = 1
-MODEL_KINDS = ("tokenizer", "router", "scheduler", "worker", "drafter")  # each model has its own
+MODEL_KINDS = ("tokenizer", "router", "scheduler", "worker", "drafter", "offloader")  # each model has its own
 ACTOR_KINDS = ("gateway", *MODEL_KINDS)
 _ENGINE_KINDS = ("scheduler", "worker")
-OPTIONAL_KINDS = ("drafter",)
+OPTIONAL_KINDS = ("drafter", "offloader")
 SUPERVISOR = "supervisor"  # the launcher's own name on the links
 MAIN_MODEL = ""  # the one on the command line
 
@@ -93,9 +93,17 @@ class Topology(msgspec.Struct, frozen=True):
         actors = {
             prefix + kind: ActorSpec(kind, front if kind in ("tokenizer", "router") else engine, model)
             for kind in MODEL_KINDS
-            if generates or kind != "drafter"
+            if kind not in OPTIONAL_KINDS or (generates and kind == "drafter")
         }
         return replace(self, hosts=self.hosts | {engine: HostSpec()}, actors=self.actors | actors)
+
+    def with_offloader(self, model: str) -> "Topology":
+        """Unless it has one, a model gets it on a host of its own, which outlives the engine's."""
+        if self.serving(model, "offloader"):
+            return self
+        name = f"{model or '_'}.offloader"
+        actor = ActorSpec("offloader", name, model)
+        return replace(self, hosts=self.hosts | {name: HostSpec()}, actors=self.actors | {name: actor})
 
 
 def load_topology(path: Path) -> Topology:

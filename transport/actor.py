@@ -34,11 +34,11 @@ class Runtime(Protocol):
     def run_job(self, job: Callable[[], object], reply_to: str | None = None) -> None:
         """Runs jobs in order on the actor's own thread. A result other than None is sent on."""
 
-    def run_side_job(self, job: Callable[[], object]) -> None:
-        """The same on a second thread, for what must not hold up the jobs. It is not watched."""
+    def run_side_job(self, job: Callable[[], object], thread: str = "side") -> None:
+        """The same on another thread, of this name, for what must not hold up the jobs. It is not watched."""
 
     def run_waiting_job(self, job: Callable[[], object]) -> None:
-        """The same on a third thread, for a wait on a device that jobs go on feeding. It is watched."""
+        """The same on another thread, for a wait on a device that jobs go on feeding. It is watched."""
 
     def ready(self) -> None:
         """Says that the actor has started. It hears of no peer before this."""

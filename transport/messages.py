@@ -6,10 +6,11 @@
 A request is what a client asks for. It becomes one sequence for each prompt and choice.
 """
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import msgspec
 
+from greenroom.spec.block_layout import BlockLayout
 from greenroom.spec.options import CPU_STEP_TOKENS
 from greenroom.spec.sampling import SamplingParams, TokenScores
 
@@ -163,8 +164,21 @@ class CacheInfo(Record, frozen=True):
     steps_in_flight: int = 1  # that the worker can take
 
 
+class StagingInfo(Record, frozen=True):
+    path: str
+    name: str
+    num_slots: int
+    layout: BlockLayout
+
+    @property
+    def blocks_at_once(self) -> int:
+        """In one read or write: about 16 MB, so that a deadline means the same for any model."""
+        return max(1, (16 << 20) // self.layout.size)
+
+
 class WorkerReady(Message, frozen=True):
     cache: CacheInfo
+    staging: StagingInfo | None = None  # if there are tiers
 
 
 class CompileGrammar(Message, frozen=True):
@@ -223,6 +237,19 @@ class StepResult(Message, frozen=True):
     errors: dict[int, str] = {}  # by slot: why its grammar could not go on
 
 
+class MoveBlocks(Message, frozen=True):
+    """Copies between cache blocks and staging slots, in its turn among the steps."""
+
+    number: int
+    blocks: list[int]
+    slots: list[int]
+    to_cache: bool
+
+
+class BlocksMoved(Message, frozen=True):
+    number: int
+
+
 class EncodeStep(Message, frozen=True):
     """An encoder's step: whole sequences, of which nothing is kept."""
 
@@ -240,6 +267,74 @@ def verified(draft: list[int], sampled: list[int]) -> list[int]:
     while right < len(draft) and draft[right] == sampled[right]:
         right += 1
     return sampled[: right + 1]
+
+
+# Between scheduler and offloader. A chain is the keys of a sequence's blocks, from its first on
+
+
+class OpenTiers(Message, frozen=True):
+    staging: StagingInfo
+    model_key: bytes
+
+
+class Fetch(Message, frozen=True):
+    """Asks for these consecutive blocks in these slots, as far as the first that no tier gives."""
+
+    number: int
+    keys: list[bytes]
+    slots: list[int]
+    recompute_s: float | None  # for a block, once it has been measured
+
+
+class Fetched(Message, frozen=True):
+    number: int
+    count: int
+
+
+class Offer(Message, frozen=True):
+    number: int
+    chain: list[bytes]
+    first: int  # the sequence has offered those before it already
+    scope: Scope
+    session: Session | None
+
+
+class Wanted(Message, frozen=True):
+    number: int
+    first: int  # some tier lacks the chain from here on
+
+
+class ChainLink(NamedTuple):
+    key: bytes
+    parent: bytes | None
+    depth: int
+
+
+class Store(Message, frozen=True):
+    number: int
+    links: list[ChainLink]
+    slots: list[int]
+
+
+class Stored(Message, frozen=True):
+    """The slots are free again."""
+
+    number: int
+
+
+class TierChange(Message, frozen=True):
+    tier: str
+    stored: list[bytes]
+    removed: list[bytes]
+
+
+class TierReport(Message, frozen=True):
+    """To the gateway, for its metrics."""
+
+    model: str
+    tier: str
+    used_bytes: int | None
+    counts: dict[str, float]  # since the last report
 
 
 # Between scheduler and drafter
@@ -306,6 +401,8 @@ class EngineStats(Record, frozen=True):
     between_steps_s: float = 0.0
     draft_tokens: int = 0
     accepted_tokens: int = 0
+    tier_timeouts: int = 0
+    unsaved_blocks: int = 0
 
 
 class Outputs(Message, frozen=True):

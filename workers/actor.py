@@ -6,13 +6,16 @@ from functools import partial
 from greenroom.spec.options import Deployment, ServedModel
 from greenroom.transport.actor import Actor, PeerUp, Runtime
 from greenroom.transport.messages import (
+    BlocksMoved,
     CacheInfo,
     CompileGrammar,
     ForgetGrammar,
     GrammarCompiled,
+    MoveBlocks,
     Step,
     WorkerReady,
 )
+from greenroom.workers.blocks import BlockPort, Moving
 from greenroom.workers.grammar import Grammar, GrammarError
 from greenroom.workers.grammar_compiler import GrammarCompiler
 from greenroom.workers.runner import OverlappingRunner, Runner
@@ -24,6 +27,7 @@ class Loaded:
     runner: Runner
     cache: CacheInfo
     compiler: GrammarCompiler
+    port: BlockPort | None  # if there are tiers
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,9 @@ def _wait(runner: OverlappingRunner) -> StepDone:
 def _load(model: ServedModel) -> Loaded:
     runner, cache = start_runner(model.checkpoint, model.worker, model.batch)
     runner.reports_forced_tokens = model.speculative != "off"
-    return Loaded(runner, cache, GrammarCompiler(model.checkpoint))
+    port = BlockPort(runner.executor, cache) if model.tiers.any else None
+    cache = port.marked(cache, model.tiers.codec) if port else cache
+    return Loaded(runner, cache, GrammarCompiler(model.checkpoint), port)
 
 
 def _compile(compiler: GrammarCompiler, request: CompileGrammar) -> Compiled | GrammarCompiled:
@@ -81,18 +87,24 @@ class Worker(Actor):
                 self.run_job(runner.finish, reply_to=self._scheduler)
             case Step():
                 self.run_job(partial(runner.run, message), reply_to=self._scheduler)
+            case MoveBlocks() if model.port:
+                self.run_job(partial(model.port.move, message))
+            case Moving():
+                self.runtime.run_waiting_job(message.finish)
             case CompileGrammar():
                 self.runtime.run_side_job(partial(_compile, model.compiler, message))
             case Compiled(number, grammar):
                 runner.grammars[number] = grammar
                 self.send(self._scheduler, GrammarCompiled(number, None))
-            case GrammarCompiled():
+            case GrammarCompiled() | BlocksMoved():
                 self.send(self._scheduler, message)
             case ForgetGrammar(number):
                 # In its turn, since a step that is still queued may admit a sequence that was since aborted.
                 self.run_job(partial(runner.forget_grammar, number))
             case PeerUp(self._scheduler):
-                self.send(self._scheduler, WorkerReady(model.cache))
+                self.send(
+                    self._scheduler, WorkerReady(model.cache, model.port.staging.info if model.port else None)
+                )
 
     def progress(self) -> int | None:
         return self._model.runner.backend.progress() if self._model else None

@@ -3,10 +3,14 @@
 from collections import deque
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from greenroom.actors.scheduler.grammars import Grammars
 from greenroom.actors.scheduler.scheduler import WORTH_A_GAP, Scheduler
 from greenroom.actors.scheduler.speculation import Speculation
+from greenroom.actors.scheduler.tiers import TierMessage, Tiers
+from greenroom.actors.scheduler.transfers import TierLink
+from greenroom.kv.events import EventLog
 from greenroom.spec.options import Deployment
 from greenroom.transport.actor import Actor, PeerDown, PeerUp, Runtime
 from greenroom.transport.messages import (
@@ -15,14 +19,17 @@ from greenroom.transport.messages import (
     ControlSequence,
     Drafts,
     GrammarCompiled,
+    OpenTiers,
     Output,
     Outputs,
     StepResult,
     Submit,
+    TierChange,
     WorkerReady,
 )
 
 DRAFT_DEADLINE_S = 0.002
+_LEAST_PREFILL_ROWS = 32  # a smaller step's time is mostly the reading of weights
 
 
 class Wake:
@@ -32,6 +39,12 @@ class Wake:
 @dataclass(frozen=True)
 class DraftDeadline:
     round: int
+
+
+class Shape(NamedTuple):
+    sequences: int
+    rows: int
+    may_have_drafts: bool  # it only decodes
 
 
 class SchedulerActor(Actor):
@@ -44,7 +57,10 @@ class SchedulerActor(Actor):
         self._drafter = next(iter(drafters), None)
         # On this host the drafter answers in this very turn of the mailbox, and needs no deadline.
         self._drafter_is_remote = self._drafter not in topology.actors_on(topology.actors[runtime.name].host)
-        self._options = model.batch
+        self._offloader = next(iter(topology.peers(runtime.name, "offloader")), None)
+        self._offloader_is_up = False
+        self._model = model
+        self._events = EventLog(model.kv_events, model.batch.block_size) if model.kv_events else None
         self._cache: CacheInfo | None = None
         self._scheduler: Scheduler | None = None
         self._grammars = Grammars(partial(self.send, self._worker))
@@ -53,15 +69,15 @@ class SchedulerActor(Actor):
         self._waking = False
         self._drafter_is_free = False  # up, and owing no answer
         self._awaiting_drafts = False
-        # For each step in flight that only decodes, its streams and rows.
-        self._decode_shapes: deque[tuple[int, int] | None] = deque()
+        self._shapes: deque[Shape] = deque()  # of the steps in flight
 
     def handle(self, message: object) -> None:
         match message:
             case WorkerReady() if self._scheduler is None:
-                self._cache = message.cache
-                self._scheduler = Scheduler(self._options, message.cache)
-                self.send(self._router, Availability(self._cache))
+                self._start(message)
+            case PeerUp(self._offloader) | PeerDown(self._offloader):
+                self._offloader_is_up = isinstance(message, PeerUp)
+                self._follow_offloader()
             case PeerUp(self._drafter):
                 self._speculation.restart()
                 self._drafter_is_free = True
@@ -70,11 +86,31 @@ class SchedulerActor(Actor):
             case _ if self._scheduler is not None:
                 self._serve(self._scheduler, message)
 
+    def _start(self, ready: WorkerReady) -> None:
+        self._cache, model = ready.cache, self._model
+        self._scheduler = scheduler = Scheduler(model.batch, ready.cache, model.sessions, self._events)
+        if self._offloader and ready.staging:
+            link = TierLink(partial(self.send, self._worker), partial(self.send, self._offloader), self.post)
+            opening = OpenTiers(ready.staging, ready.cache.model_key)
+            scheduler.tiers = Tiers(link, scheduler.cache, opening, model.tiers.read_timeout_s)
+            self._follow_offloader()
+        self.send(self._router, Availability(self._cache))
+
+    def _follow_offloader(self) -> None:
+        if self._scheduler and (tiers := self._scheduler.tiers):
+            (tiers.offloader_up if self._offloader_is_up else tiers.offloader_down)()
+            self._wake()
+
+    def _learn(self, scheduler: Scheduler, shape: Shape, seconds: float) -> None:
+        if shape.may_have_drafts:
+            self._speculation.cost.observe(shape.sequences, shape.rows, seconds)
+        elif scheduler.tiers and shape.rows - shape.sequences >= _LEAST_PREFILL_ROWS:
+            scheduler.tiers.observe_prefill(shape.rows, seconds)
+
     def _serve(self, scheduler: Scheduler, message: object) -> None:
         match message:
             case StepResult():
-                if shape := self._decode_shapes.popleft():
-                    self._speculation.cost.observe(*shape, message.model_s)
+                self._learn(scheduler, self._shapes.popleft(), message.model_s)
                 self._unreported += scheduler.confirm(message)
                 if self._awaiting_drafts:  # they will follow older tokens, and the worker is now idle
                     self._step(scheduler)
@@ -109,6 +145,12 @@ class SchedulerActor(Actor):
             case PeerDown(self._router):
                 scheduler.abort_all()
                 self._wake()
+            case TierChange(tier, stored, removed) if self._events:
+                self._events.tier_changed(tier, stored, removed)
+                self._events.flush()
+            case _ if scheduler.tiers and isinstance(message, TierMessage):
+                if scheduler.tiers.handle(message):
+                    self._wake()
 
     def _wake(self) -> None:
         if not self._waking:
@@ -136,8 +178,10 @@ class SchedulerActor(Actor):
             if step := scheduler.schedule(drafts):
                 self.send(self._worker, step)
                 rows = sum(count for _, _, count, _ in step.spans)
-                self._decode_shapes.append((len(step.spans), rows) if decodes else None)
+                self._shapes.append(Shape(len(step.spans), rows, decodes))
                 if not scheduler.busy:
                     self._wake()  # to queue another behind it
         outputs, self._unreported = self._unreported, []
         self.send(self._router, Outputs(outputs, scheduler.take_stats()))
+        if self._events:
+            self._events.flush()

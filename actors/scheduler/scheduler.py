@@ -8,10 +8,12 @@ from collections.abc import Mapping
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+from greenroom.actors.scheduler.prefix_cache import PrefixCache
 from greenroom.actors.scheduler.sequence import Sequence
+from greenroom.actors.scheduler.tiers import Tiers
+from greenroom.kv.events import EventLog
 from greenroom.kv.keys import scope_key
-from greenroom.kv.pool import BlockPool
-from greenroom.spec.options import BatchOptions
+from greenroom.spec.options import BatchOptions, SessionOptions
 from greenroom.spec.sizes import ceil_div
 from greenroom.transport.messages import (
     Action,
@@ -51,8 +53,16 @@ class Scheduler:
     uses them: whoever gets them next comes in a later step.
     """
 
-    def __init__(self, options: BatchOptions, cache: CacheInfo) -> None:
-        self.pool = BlockPool(cache.num_blocks)
+    def __init__(
+        self,
+        options: BatchOptions,
+        cache: CacheInfo,
+        sessions: SessionOptions | None = None,
+        events: EventLog | None = None,
+    ) -> None:
+        self.cache = PrefixCache(cache, options.enable_prefix_caching, sessions or SessionOptions(), events)
+        self.pool = self.cache.pool
+        self.tiers: Tiers | None = None
         self.overlaps = cache.steps_in_flight > 1
         self._options = options = options.or_step_tokens(cache.default_step_tokens)
         self._block_size = cache.block_size
@@ -95,6 +105,7 @@ class Scheduler:
             arrived_at=time.monotonic(),
             grammar=grammar,
             trace=new.trace,
+            session=new.session,
             num_to_score=0 if new.sampling.prompt_logprobs is None else length - 1,
         )
         if not held:
@@ -123,6 +134,7 @@ class Scheduler:
         assert not self.busy
         step = Step(self._step_number + 1, [], [], [], {})
         shares: list[Share] = []
+        self.cache.expire_sessions()
         running, waiting = self._running, self._waiting
         # Streams may hold every slot and every token, and must not thereby keep a higher priority out.
         if waiting and not self._free_slots and waiting[0].order[0] < running[-1].order[0]:
@@ -166,6 +178,8 @@ class Scheduler:
                 shares.append(self._add_span(sequence, end - start, outputs, [], step))
             if end < len(sequence.tokens):
                 spare_tokens = 0  # later prompts may share what is left of this one
+        if self.tiers:
+            self.tiers.fetcher.look_ahead(waiting)
         if not step.spans:
             if not self._in_flight:
                 self._first_after_idle = step.number
@@ -203,6 +217,9 @@ class Scheduler:
     def take_stats(self) -> EngineStats:
         running, usage = len(self._running), self.pool.num_used / self.pool.num_blocks
         tally, self._tally = self._tally, defaultdict(int)
+        if self.tiers:
+            tally |= self.tiers.link.tally
+            self.tiers.link.tally.clear()
         return EngineStats(running, len(self._sequences) - running, usage, **tally)
 
     def _comes_next(self, sequence: Sequence, index: int) -> bool:
@@ -212,12 +229,14 @@ class Scheduler:
         """Gives it a slot, and blocks for all its tokens, so that a prompt never stalls half-way."""
         if sequence.num_steps:
             return False  # it left while in flight, and has yet to hear what that step gave
-        hits = self._find_cached_blocks(sequence, 0)
+        hits = self.cache.find(sequence)
         fresh = ceil_div(len(sequence.tokens), self._block_size) - len(hits)
         while not self._free_slots or fresh + self.pool.count_free(hits) > self.pool.num_free:
             if not self._running or self._running[-1].order[0] <= sequence.order[0]:
                 return False
             self._preempt(self._running[-1])
+        if self.tiers and not self.tiers.fetcher.is_ready(sequence):
+            return False
         self._waiting.remove(sequence)
         self._running.insert(index, sequence)
         self.pool.share(hits)
@@ -232,16 +251,10 @@ class Scheduler:
         )
         return True
 
-    def _find_cached_blocks(self, sequence: Sequence, first: int) -> list[int]:
-        if not self._options.enable_prefix_caching:
-            return []
-        end = sequence.first_output_position // self._block_size
-        return self.pool.find(sequence.keys(first, end, self._block_size))
-
     def _adopt_cached_blocks(self, sequence: Sequence) -> None:
         """Another sequence may have computed more of the prompt since this one was admitted."""
         first = sequence.num_scheduled // self._block_size
-        if hits := self._find_cached_blocks(sequence, first):
+        if hits := self.cache.find(sequence, first):
             end = first + len(hits)
             self.pool.share(hits)
             self.pool.release(sequence.blocks[first:end])
@@ -305,10 +318,11 @@ class Scheduler:
         if position > sequence.furthest:
             sequence.furthest = position
         first, end = sequence.num_published, min(position, len(sequence.tokens)) // self._block_size
-        if end > first and self._options.enable_prefix_caching:
-            for index, key in enumerate(sequence.keys(first, end, self._block_size), first):
-                self.pool.publish(sequence.blocks[index], key)
+        if end > first:
+            self.cache.publish(sequence, first, sequence.blocks[first:end])
             sequence.num_published = end
+            if self.tiers:
+                self.tiers.saver.offer(sequence, is_leaving=False)
 
     def _take_rows(
         self, sequence: Sequence, result: StepResult, row: int, rows: int, draft: list[int]
@@ -373,10 +387,14 @@ class Scheduler:
             sequence.record_spans()
 
     def _withdraw(self, sequence: Sequence) -> None:
+        if self.tiers:
+            self.tiers.fetcher.cancel(sequence)
         if sequence.slot is not None:
+            if self.tiers:
+                self.tiers.saver.offer(sequence, is_leaving=True)
             self._running.remove(sequence)
             self._free_slots.append(sequence.slot)
-            self.pool.release(sequence.blocks)
+            self.cache.release(sequence)
             sequence.slot, sequence.blocks = None, []
             sequence.num_blocks_sent = sequence.num_scheduled = sequence.num_computed = 0
         elif sequence in self._waiting:

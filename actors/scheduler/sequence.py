@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from greenroom.kv.keys import BlockKey, block_key
 from greenroom.spec.sampling import SamplingParams
-from greenroom.transport.messages import Scope
+from greenroom.transport.messages import Scope, Session
 from greenroom.transport.tracing import record_span
 
 
@@ -27,6 +27,7 @@ class Sequence:
     arrived_at: float
     grammar: int | None = None  # its number
     trace: str = ""
+    session: Session | None = None
 
     slot: int | None = None  # while running
     blocks: list[int] = field(default_factory=list)
@@ -34,6 +35,8 @@ class Sequence:
     num_scheduled: int = 0
     num_computed: int = 0
     num_published: int = 0  # blocks
+    num_offered: int = 0  # blocks, to the tiers
+    has_asked_tiers: bool = False  # since it began to wait
     num_steps: int = 0  # in flight, that it has a span in
     forced: list[int] | None = None  # the next tokens, where its grammar leaves no choice
 

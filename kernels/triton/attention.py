@@ -13,7 +13,7 @@ from greenroom.kernels.triton import attention_plan as plan
 from greenroom.kernels.triton.cache import LayerCache, layer_memory, scale_places
 from greenroom.kernels.triton.device import Device
 from greenroom.kernels.triton.numerics import Pointer, Scalar, Tile, from_fp8
-from greenroom.kernels.triton.softmax import empty_part, extend, merge, normalise
+from greenroom.kernels.triton.softmax import NO_PEAK, empty_part, extend, merge, normalise
 from greenroom.kernels.weights import Array
 from greenroom.spec.options import KV_BYTES
 
@@ -163,18 +163,26 @@ def _merge_kernel(
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     CHANNELS: tl.constexpr,
+    PARTS: tl.constexpr,
 ) -> None:
     if tl.program_id(0) >= tl.load(listing + 1):
         return
     entry = words + tl.load(listing) + tl.program_id(0) * _MERGE_WORDS
     head, channels = tl.program_id(1) + tl.arange(0, 1), tl.arange(0, CHANNELS)[None, :]
-    part, distance = tl.load(entry + 1).to(tl.int64) * HEADS + head, tl.load(entry + 2) * HEADS
+    count, distance = tl.load(entry + 3), tl.load(entry + 2) * HEADS
+    first_part = tl.load(entry + 1).to(tl.int64) * HEADS + tl.program_id(1)
     peak, weight, sums = empty_part(1, CHANNELS)
-    for _ in tl.range(tl.load(entry + 3), loop_unroll_factor=8):  # so that the loads overlap
-        later_peak, later_weight = tl.load(part_weights + 2 * part), tl.load(part_weights + 2 * part + 1)
-        later_sums = tl.load(part_sums + part[:, None] * CHANNELS + channels)
+    # The exact order is one part at a time, which is unrolled so that the loads overlap.
+    for first in tl.range(0, count, PARTS, loop_unroll_factor=8 if PARTS == 1 else 1):
+        indices = first + tl.arange(0, PARTS)
+        parts, live = first_part + indices * distance, indices < count
+        peaks = tl.load(part_weights + 2 * parts, live, NO_PEAK)
+        later_peak = tl.max(peaks, 0, keep_dims=True)
+        shares = tl.exp2(peaks - later_peak)
+        later_weight = tl.sum(shares * tl.load(part_weights + 2 * parts + 1, live, 0.0), 0, keep_dims=True)
+        each = tl.load(part_sums + parts[:, None] * CHANNELS + channels, live[:, None], 0.0)
+        later_sums = tl.sum(shares[:, None] * each, 0, keep_dims=True)
         peak, weight, sums = merge(peak, weight, sums, later_peak, later_weight, later_sums)
-        part += distance
     places = ((tl.load(entry).to(tl.int64) * HEADS + head) * DIM)[:, None] + channels
     tl.store(out + places, normalise(peak, weight, sums, sinks, head), channels < DIM)
 
@@ -283,6 +291,7 @@ class Attention:
                     **common,
                 )
         if counts.merges:
+            shape = {"PARTS": 1, "num_warps": 1} if self._exact else {"PARTS": 32, "num_warps": 4}
             _merge_kernel[counts.merges, layer.heads](
-                words, listing[8:], sinks, *parts, out, CHANNELS=self._channels, num_warps=1, **common
+                words, listing[8:], sinks, *parts, out, CHANNELS=self._channels, **shape, **common
             )

@@ -7,7 +7,7 @@ so a tier takes none whose parent it lacks, and gives up children first.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from greenroom.kv.keys import BlockKey
 
@@ -47,3 +47,11 @@ class Tier(Protocol):
 
     def take_removed(self) -> list[BlockKey]:
         """The keys that are known to have left it since the last call."""
+
+
+@runtime_checkable
+class RecordsModels(Protocol):
+    """A tier that outlasts a server, and remembers whose blocks it was given."""
+
+    def note_model(self, model_key: bytes, name: str) -> list[str]:
+        """Returns the names that it has noted under other keys."""

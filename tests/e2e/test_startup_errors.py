@@ -177,3 +177,21 @@ def test_a_device_that_contradicts_the_topology(tiny, tmp_path):
     assert "cpu, but its worker's host has cuda:1" in refusal(
         tiny, "--topology", tmp_path / "gpu.toml", "--device", "cpu"
     )
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        (["--kv-disk-size", "1GB"], "--kv-disk-size needs --kv-disk-dir"),
+        (["--kv-ram-size", "1MB", "--kv-codec", "gear"], "--kv-codec needs --kv-disk-dir or --kv-remote"),
+        (["--kv-ram-size", "1MB", "--no-enable-prefix-caching"], "needs prefix caching"),
+        (["--kv-ram-size", "900TB"], "that is free"),
+        (["--kv-disk-dir", ""], "--kv-disk-dir is empty"),
+        (["--kv-disk-dir", __file__], "test_startup_errors.py"),
+        (["--kv-remote", "http://127.0.0.1"], "valkey://"),
+        (["--kv-events", "nonsense"], "Cannot publish KV events"),
+    ],
+    ids=lambda each: each[0] if isinstance(each, list) else "",
+)
+def test_tiers_that_cannot_work(tiny, flags, expected):
+    assert expected in refusal(tiny, *flags)

@@ -133,6 +133,24 @@ def test_decoding_and_verification_are_one_graph_and_prefill_is_pieces(small):
     assert replays == [[24, 24, 4], [4], [16]]
 
 
+@pytest.mark.skipif(bool(CARD), reason="on a card every test warms up")
+def test_warming_up_touches_no_cache_and_changes_no_answer(small):
+    backend, batch = triton_backend(), BatchOptions(max_num_seqs=1, max_num_batched_tokens=2)
+    backend.device.warm_up = lambda works: [backend.device.submit(work) for work in works]
+    compile = backend.compile
+
+    def compile_and_wait(*arguments):  # so that it runs while the cache's address is still null
+        executor = compile(*arguments)
+        backend.device.event().synchronize()
+        return executor
+
+    backend.compile = compile_and_wait
+    submits = [Submit(0, [5, 6, 7], SamplingParams(frequency_penalty=1.0), 3)]
+    ours = Engine(small, batch, backend, kv_cache_bytes=1 << 20)
+    assert ours.generate(submits) == Engine(small, backend="reference").generate(submits)
+    backend.device.check_guards()
+
+
 @pytest.mark.parametrize("family", ["llama", "granitemoe"])
 def test_exact_keeps_the_promise(family, tmp_path):
     write_checkpoint(tmp_path, family, "bfloat16", **ONE_LAYER, intermediate_size=32)
@@ -168,6 +186,25 @@ def test_grammars_hold_with_two_steps_in_flight(small):
     assert results == Engine(small, backend="reference").generate(submits)
     assert results[0][0][-1] == results[1][0][-1] == EOS
     assert ours.overlapped_steps and ours.scheduler.take_stats().accepted_tokens
+
+
+def test_blocks_that_are_exported_and_imported_between_steps_in_flight_give_the_same_answer(small):
+    submit = Submit(0, list(range(3, 40)), SamplingParams(logprobs=0), 3)
+    first, second = engine(small, exact=True), engine(small, exact=True)
+    first.submit(submit)
+    first.step()
+    staged = list(np.empty((2, first.runner.executor.block_layout.size), np.uint8))
+    keys = first.scheduler._sequences[0].keys(0, 2, 16)
+    first.runner.executor.export_blocks(first.scheduler.pool.find(keys), staged)()
+
+    pool = second.scheduler.pool
+    blocks = [pool.allocate() for _ in range(3)][:0:-1]
+    second.runner.executor.import_blocks(blocks, staged)
+    for block, key, bytes in zip(blocks, keys, staged, strict=True):
+        pool.publish(block, key)
+        bytes[:] = 0  # they are the caller's again
+    assert second.generate([submit]) == engine(small, exact=True).generate([submit])
+    assert second.scheduler.take_stats().prefix_hits == 32
 
 
 class TorchCalls(TorchDispatchMode):

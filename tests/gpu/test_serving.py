@@ -56,7 +56,15 @@ def server(request, tmp_path_factory):
     write_checkpoint(folder, num_hidden_layers=1, num_attention_heads=3, num_key_value_heads=1)
     topology = TOPOLOGY.format(device=CARD or "cpu", others=request.param, reference=REFERENCE, path=folder)
     (folder / "topology.toml").write_text(topology)
-    flags = ["--topology", folder / "topology.toml", "--max-num-batched-tokens", 40, "--kv-cache-size", "1MB"]
+    flags = [
+        "--topology",
+        folder / "topology.toml",
+        "--max-num-batched-tokens",
+        40,
+        "--kv-cache-size",
+        "64KB",
+    ]
+    flags += ["--kv-ram-size", "1MB", "--kv-read-timeout", 60]
     with Server(folder, *DEVICE_FLAGS[2:], "--served-model-name", "ours", *flags) as server:
         yield server
 
@@ -93,11 +101,19 @@ def test_two_steps_are_in_flight(server):
     assert server.metric("greenroom:steps_total", model_name="ours") - before == 2 + 1
 
 
+def test_blocks_leave_the_device_for_a_tier_and_come_back(server):
+    bodies = [{"prompt": [seed] * 170, "max_tokens": 2, "seed": 1} for seed in (11, 12, 13)]
+    first = [complete(server, "ours", body) for body in bodies]
+    before = server.metric("greenroom:kv_tier_hits_total")
+    assert complete(server, "ours", bodies[0]) == first[0]
+    wait_until(lambda: server.metric("greenroom:kv_tier_hits_total") - before == 160)
+
+
 def test_a_client_that_leaves_mid_stream_leaves_nothing_behind(server):
     body = {
         "model": "ours",
         "prompt": [7],
-        "max_tokens": 900,
+        "max_tokens": 200,
         "ignore_eos": True,
         "stream": True,
         "logprobs": 0,

@@ -1,0 +1,1 @@
+"""The offloader: the tiers of KV blocks below a device's pool."""

@@ -1,0 +1,52 @@
+"""The way between one engine's staging memory and the tiers, through the codec where a tier is cold."""
+
+from greenroom.actors.offloader.level import Level
+from greenroom.kv.codecs import open_codec
+from greenroom.kv.keys import BlockKey
+from greenroom.kv.tiers.tier import Block
+from greenroom.spec.model_config import ModelConfig
+from greenroom.spec.options import ServedModel
+from greenroom.transport.messages import StagingInfo, Store
+from greenroom.transport.staging import Staging
+
+
+def attention_crossover(config: ModelConfig) -> float:
+    """The position at which a token's attention takes as much arithmetic as its products."""
+    heads_width = config.num_attention_heads * config.head_dim
+    projections = 2 * (heads_width + config.num_key_value_heads * config.head_dim)
+    mlp = 3 * config.intermediate_size * max(1, config.num_experts_per_tok)
+    return config.hidden_size * (projections + mlp) / (2 * heads_width)
+
+
+class Passage:
+    def __init__(self, info: StagingInfo, model: ServedModel) -> None:
+        self._staging = Staging.open(info)
+        self.blocks_at_once = info.blocks_at_once
+        self._codec = open_codec(model.tiers.codec, info.layout) if model.tiers.codec else None
+        self._cost_per_block = info.layout.block_size / attention_crossover(model.checkpoint.config)
+
+    def stored_size(self, level: Level) -> int:
+        return self._codec.size if self._codec and level.is_cold else self._staging.info.layout.size
+
+    def take(self, store: Store) -> list[Block]:
+        """Copies them, so that the slots are free at once however slow a tier is."""
+        pairs = zip(store.links, self._staging.views(store.slots), strict=True)
+        return [
+            Block(key, parent, bytes(view), 1 + index * self._cost_per_block)
+            for (key, parent, index), view in pairs
+        ]
+
+    def write(self, level: Level, blocks: list[Block]) -> list[BlockKey]:
+        if self._codec and level.is_cold:
+            blocks = [block._replace(data=self._codec.encode(block.data)) for block in blocks]
+        return level.tier.write(blocks)
+
+    def read(self, level: Level, keys: list[BlockKey], slots: list[int]) -> int:
+        targets = self._staging.views(slots)
+        if not (self._codec and level.is_cold):
+            return level.tier.read(keys, targets)
+        encoded = [memoryview(bytearray(self._codec.size)) for _ in keys]
+        count = level.tier.read(keys, encoded)
+        for data, target in zip(encoded[:count], targets, strict=False):
+            self._codec.decode(data, target)
+        return count

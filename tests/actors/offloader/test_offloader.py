@@ -1,0 +1,207 @@
+"""The offloader actor over real staging memory, with tiers whose threads run only when a test says."""
+
+from collections import Counter, defaultdict, deque
+from types import SimpleNamespace
+
+import pytest
+
+from greenroom.actors.offloader import actor, level
+from greenroom.actors.topologies import find_topology
+from greenroom.kv.tiers.ram import RamTier
+from greenroom.kv.tiers.tier import TierError
+from greenroom.spec.block_layout import BlockLayout, LayerLayout
+from greenroom.spec.checkpoint import read_checkpoint
+from greenroom.spec.options import Deployment, ServedModel
+from greenroom.transport.messages import (
+    ChainLink,
+    Fetch,
+    Fetched,
+    Offer,
+    OpenTiers,
+    Scope,
+    Session,
+    Store,
+    Stored,
+    TierReport,
+    Wanted,
+)
+from greenroom.transport.staging import Staging
+
+SIZE = 1024
+
+
+class Faulty(RamTier):
+    failing = ()
+
+    def __getattribute__(self, name):
+        if name != "failing" and name in self.failing:
+            return lambda *_: (_ for _ in ()).throw(TierError("it is broken"))
+        return super().__getattribute__(name)
+
+
+class Rig:
+    def __init__(self, checkpoint, monkeypatch, ram_blocks):
+        self.now, self.jobs, self.timers, self.sent, self.counts = (
+            100.0,
+            defaultdict(deque),
+            [],
+            [],
+            Counter(),
+        )
+        self.ram, self.disk = Faulty(ram_blocks * SIZE), Faulty(100 * SIZE)
+        clock = SimpleNamespace(monotonic=lambda: self.now, perf_counter=self.tick)
+        for module in (actor, level):
+            monkeypatch.setattr(module, "time", clock)
+        monkeypatch.setattr(actor, "open_tiers", lambda _: {"ram": self.ram, "disk": self.disk})
+        runtime = SimpleNamespace(
+            name="_.offloader",
+            send=self.send,
+            post=lambda message, delay_s=0: self.timers.append(message),
+            run_job=self.jobs["main"].append,
+            run_side_job=lambda job, thread: self.jobs[thread].append(job),
+            ready=None,
+        )
+        models = {"": ServedModel(checkpoint=checkpoint, names=())}
+        self.actor = actor.Offloader(
+            runtime, Deployment(topology=find_topology("default").with_offloader(""), models=models)
+        )
+        self.staging = Staging.create(BlockLayout("rows", "float16", 16, (LayerLayout(1, 16, SIZE),)), 8)
+        self.stuck, self.job_s = set(), 0.0
+        self.tell(OpenTiers(self.staging.info, b""))
+
+    def tick(self):
+        self.now += self.job_s
+        return self.now
+
+    def send(self, to, message):
+        if isinstance(message, TierReport):
+            self.counts.update({(message.tier, name): count for name, count in message.counts.items()})
+        else:
+            self.sent.append(message)
+
+    def tell(self, message=None):
+        """The answer, once every thread that is not stuck is idle and every timer has fired."""
+        self.actor.handle(message)
+        while (
+            jobs := [own for name, own in self.jobs.items() if own and name not in self.stuck]
+        ) or self.timers:
+            self.actor.handle(jobs[0].popleft()() if jobs else self.timers.pop())
+        return self.sent.pop() if self.sent else None
+
+    def save(self, chain, session=None):
+        first = self.tell(Offer(1, chain, 0, Scope(), session)).first
+        links = [ChainLink(key, chain[i - 1] if i else None, i) for i, key in enumerate(chain)][first:]
+        for link, view in zip(links, self.staging.views(list(range(len(links)))), strict=True):
+            view[:] = link.key.ljust(SIZE)
+        assert self.tell(Store(2, links, list(range(len(links))))) == Stored(2)
+
+    def fetch(self, chain, recompute_s=None):
+        slots = list(range(len(chain)))[::-1]
+        answer = self.tell(Fetch(3, chain, slots, recompute_s))
+        assert isinstance(answer, Fetched)
+        assert [bytes(view).rstrip() for view in self.staging.views(slots[: answer.count])] == chain[
+            : answer.count
+        ]
+        return answer.count
+
+
+def chain(name, length=4):
+    return [f"{name}{index}".encode() for index in range(length)]
+
+
+@pytest.fixture
+def make(tiny, monkeypatch):
+    return lambda ram_blocks=100: Rig(read_checkpoint(tiny), monkeypatch, ram_blocks)
+
+
+def test_each_tier_goes_on_where_the_quicker_one_ends_and_is_sent_only_what_it_lacks(make):
+    rig = make(ram_blocks=2)
+    rig.save(chain("a"))
+    assert rig.fetch(chain("a", 6)) == 4
+    assert [rig.counts[tier, name] for tier in ("ram", "disk") for name in ("queries", "hits")] == [
+        96,
+        32,
+        64,
+        32,
+    ]
+    assert rig.tell(Offer(1, chain("a", 2), 0, Scope(), None)) == Wanted(1, 2)
+    assert rig.counts["disk", "written_bytes"] == rig.counts["disk", "read_bytes"] * 2 == 4 * SIZE
+
+
+def test_a_stuck_writer_loses_its_own_writes_and_holds_up_nothing(make, monkeypatch):
+    monkeypatch.setattr(level, "MOST_QUEUED_JOBS", 3)
+    rig = make()
+    rig.save(chain("old"))
+    rig.stuck.add("disk-writes")
+    for name in range(20):
+        rig.save(chain(name))
+    assert rig.fetch(chain(19)) == 4
+    assert len(rig.jobs["disk-writes"]) == 3 and rig.counts["disk", "dropped_blocks"] == 17 * 4
+    rig.stuck.clear()
+    rig.tell()
+    assert rig.counts["disk", "dropped_blocks"] == 20 * 4
+    rig.save(chain(19))
+    assert rig.disk.use(chain(19), 0) == 4
+
+
+def test_queued_writes_are_bounded_in_bytes(make, monkeypatch):
+    monkeypatch.setattr(level, "MOST_QUEUED_BYTES", 3 * SIZE)
+    rig = make()
+    rig.tell(Offer(1, chain("a", 8), 0, Scope(), None))
+    rig.stuck.add("disk-writes")
+    for index, key in enumerate(chain("a", 8)):
+        rig.tell(Store(2, [ChainLink(key, chain("a", 8)[index - 1] if index else None, index)], [0]))
+    assert len(rig.jobs["disk-writes"]) == 3 and rig.counts["disk", "dropped_blocks"] == 5
+
+
+def test_a_tier_that_cannot_be_written_is_still_read(make, caplog):
+    rig = make(ram_blocks=1)
+    rig.save(chain("a"))
+    rig.disk.failing = ("write",)
+    for name in "bcd":
+        rig.save(chain(name))
+    assert rig.fetch(chain("a")) == 4
+    assert rig.counts["disk", "errors"] == caplog.text.count("The disk tier failed: it is broken") == 1
+
+
+def test_a_dead_tier_is_not_read_until_a_job_behind_the_steps_has_worked(make):
+    rig = make(ram_blocks=1)
+    rig.save(chain("a"))
+    rig.disk.failing = ("read", "use", "write")
+    assert [rig.fetch(chain("a")) for _ in range(3)] == [1] * 3 and rig.counts["disk", "errors"] == 1
+    rig.disk.failing = ()
+    rig.now += 1
+    assert rig.fetch(chain("a")) == 1
+    rig.save(chain("a", 1))
+    assert rig.fetch(chain("a")) == 4
+
+
+def test_a_stuck_read_keeps_later_ones_from_that_tier_alone(make):
+    rig = make(ram_blocks=1)
+    rig.save(chain("a"))
+    rig.stuck.add("disk-reads")
+    assert rig.tell(Fetch(9, chain("b"), [4, 5, 6, 7], None)) is None
+    rig.now += 2
+    assert rig.fetch(chain("a")) == 1
+
+
+def test_a_read_is_skipped_while_computing_is_measured_to_be_quicker(make):
+    rig = make(ram_blocks=1)
+    rig.save(chain("a"))
+    rig.job_s = 0.03  # so 0.01 for each of the disk's three blocks
+    assert rig.fetch(chain("a"), recompute_s=0.001) == 4
+    assert rig.fetch(chain("a")[1:], recompute_s=0.02) == 3
+    assert rig.fetch(chain("a")[1:], recompute_s=0.005) == 0 and rig.counts["disk", "skipped_reads"] == 1
+    rig.now += 60
+    assert rig.fetch(chain("a")[1:], recompute_s=0.005) == 3
+
+
+@pytest.mark.parametrize(("wait_s", "held"), [(0, 4), (61, 0)])
+def test_a_session_is_kept_in_a_tier_until_it_expires(make, wait_s, held):
+    rig = make(ram_blocks=16)
+    rig.save(chain("mine"), Session("s", 60))
+    rig.now += wait_s
+    for name in range(40):
+        rig.save(chain(name))
+        rig.save(chain(name))
+    assert rig.ram.use(chain("mine"), 0) == held

@@ -1,0 +1,27 @@
+import argparse
+
+import pytest
+
+from greenroom.actors.topologies import find_topology
+from greenroom.cli import serve, served_models
+
+
+def models_of(tiny, folder, *tables):
+    path = folder / "models.toml"
+    path.write_text("".join(f'[models.m{i}]\npath = "{tiny}"\n{table}\n' for i, table in enumerate(tables)))
+    serve.add_arguments(parser := argparse.ArgumentParser())
+    flags = served_models.model_flags(parser.parse_args(["--topology", str(path)]), find_topology(str(path)))
+    return list(served_models.served_models(flags).values())
+
+
+@pytest.mark.parametrize(("gpu", "shares"), [(True, [1, 1, 1 / 2, 1 / 2]), (False, [1 / 3, 1, 1 / 3, 1 / 3])])
+def test_only_the_models_of_one_device_divide_its_memory(tiny, tmp_path, monkeypatch, gpu, shares):
+    monkeypatch.setattr(served_models, "may_have_gpu", lambda: gpu)
+    models = models_of(tiny, tmp_path, "", 'device = "cuda:1"', 'device = "cpu"', 'backend = "reference"')
+    assert [model.worker.memory_share for model in models] == shares
+
+
+def test_a_table_takes_the_kv_flags_and_its_folder_is_beside_the_file(tiny, tmp_path):
+    (model,) = models_of(tiny, tmp_path, 'kv_disk_dir = "kv"\nkv_disk_size = "1GB"\nkv_session_quota = 0')
+    assert (model.tiers.disk_dir, model.tiers.disk_bytes) == (str(tmp_path / "kv"), 10**9)
+    assert model.sessions.quota == 0 and (tmp_path / "kv").is_dir()

@@ -1,0 +1,146 @@
+"""The real scheduler and runner over an invented model whose cache can be checked exactly."""
+
+from array import array
+from dataclasses import replace
+from types import SimpleNamespace
+
+from greenroom.actors.scheduler.scheduler import Scheduler
+from greenroom.kernels.backend import Sampled
+from greenroom.spec.options import BatchOptions
+from greenroom.spec.sampling import SamplingParams, TokenScores
+from greenroom.transport.messages import CacheInfo, Scope, Submit
+from greenroom.workers.runner import OverlappingRunner, Runner
+
+BLOCK = 4
+STOP = 0
+
+
+def next_token(prefix):
+    return hash(tuple(prefix)) % 23
+
+
+def plain_run(submit):
+    tokens = list(submit.token_ids)
+    for _ in range(submit.max_tokens):
+        tokens.append(next_token(tokens))
+        if tokens[-1] in submit.sampling.stop_token_ids:
+            break
+    return tokens[len(submit.token_ids) :]
+
+
+class InventedModel:
+    """A position's "KV" is the hash of its prefix, so a stale or misplaced block is always caught."""
+
+    def __init__(self, options):
+        self.options = options
+        self.cache = {}
+        self.rows_computed = 0
+
+    def sampler(self, params, prompt_length):
+        return params
+
+    def run(self, spans):
+        assert sum(span[2] for span in spans) <= self.options.max_num_batched_tokens
+        assert sum(span[3] for span in spans) <= self.options.max_output_rows
+        assert len(spans) <= self.options.max_num_seqs
+
+        def entry(state, position):
+            place = (state.block_tables[0][position // BLOCK], position % BLOCK)
+            return place, hash((state.sampler.seed, *state.tokens[: position + 1]))
+
+        for state, start, count, _ in spans:
+            self.cache.update(entry(state, position) for position in range(start, start + count))
+            self.rows_computed += count
+        tokens, scores = [], {}
+        for state, start, count, outputs in spans:
+            for place, expected in (entry(state, position) for position in range(start + count)):
+                assert self.cache[place] == expected
+            for position in range(start + count - outputs, start + count):
+                scores[len(tokens)] = TokenScores(-position, 1, [], [])
+                tokens.append(next_token(state.tokens[: position + 1]))
+        return tokens, scores
+
+
+class InventedDevice(InventedModel):
+    """Like a device, it knows only what it was sent with the step, and its own last tokens."""
+
+    def forward(self, spans):
+        def sent(state):
+            tokens = [self.last_tokens[~token] if token < 0 else token for token in state.tokens]
+            return replace(state, tokens=array("i", tokens))
+
+        self.forwarded = self.run([(sent(state), *rest) for state, *rest in spans])
+
+    def sample(self, spans):
+        assert all(min(state.tokens) >= 0 for state, *_ in spans)
+        self.last_tokens, scores = self.forwarded
+        sampled = Sampled(self.last_tokens, scores, 0.0, 0.0)
+        return SimpleNamespace(wait=lambda: None, result=lambda: sampled)
+
+
+class Rig:
+    def __init__(self, num_blocks=1000, steps_in_flight=1, **options):
+        options = BatchOptions(block_size=BLOCK, **options)
+        self.model = (InventedModel if steps_in_flight == 1 else InventedDevice)(options)
+        self.runner = (Runner if steps_in_flight == 1 else OverlappingRunner)(self.model, self.model)
+        cache = CacheInfo(
+            num_blocks, BLOCK, "float16", num_blocks * BLOCK, b"", steps_in_flight=steps_in_flight
+        )
+        self.scheduler = Scheduler(options, cache)
+        self.steps, self.results, self.unfinished, self.overlapped = [], [], 0, 0
+        self.submits, self.tokens, self.scored, self.cached, self.finished = {}, {}, {}, {}, []
+
+    def submit(self, prompt, max_tokens=4, priority=0, salt=0, session=None, **sampling):
+        id = len(self.submits)
+        # The salt doubles as the seed, so that the model notices a block from another scope.
+        params = SamplingParams(seed=salt, **sampling)
+        self.submits[id] = Submit(
+            id, list(prompt), params, max_tokens, priority, Scope(salt=str(salt)), session=session
+        )
+        self.tokens[id], self.scored[id] = [], []
+        self.scheduler.submit(self.submits[id])
+        return id
+
+    def step(self, drafts=None, meanwhile=lambda: None, worker_is_early=lambda: False):
+        while not self.scheduler.busy and (step := self.scheduler.schedule(drafts)):
+            self.steps.append(step)
+            self.overlapped += bool(self.unfinished or self.results)
+            self.before_launch()
+            if self.unfinished and worker_is_early():  # the scheduler has yet to hear of it
+                self.finish()
+            if self.scheduler.overlaps:
+                self.runner.launch(step)
+                self.unfinished += 1
+            else:
+                self.results.append(self.runner.run(step))
+            meanwhile()
+        if not self.results and not self.unfinished:
+            return False
+        if not self.results:
+            self.finish()
+        for output in self.scheduler.confirm(self.results.pop(0)):
+            id = output.sequence_id
+            assert id not in self.finished and output.first_index == len(self.tokens[id])
+            self.tokens[id] += output.token_ids
+            self.scored[id] += [
+                -score.logprob for score in (output.prompt_scores or []) + (output.scores or [])
+            ]
+            if output.admitted:
+                self.cached[id] = output.admitted.cached_tokens
+            if output.finish_reason:
+                self.finished.append(id)
+        return True
+
+    def before_launch(self):
+        """The worker does what it was told before this step."""
+
+    def finish(self):
+        self.runner.wait()
+        self.results.append(self.runner.finish())
+        self.unfinished -= 1
+
+    def run(self):
+        for _ in range(5000):
+            if not self.step():
+                return
+        raise AssertionError("the scheduler never finished")

@@ -1,0 +1,70 @@
+"""The worker's part in tiered KV: it copies blocks between its cache and the staging memory."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import blake3
+import numpy as np
+from msgspec.structs import replace
+
+from greenroom.kernels.backend import BlockMover, Executor
+from greenroom.kv.codecs import open_codec
+from greenroom.spec.errors import SetupError
+from greenroom.spec.sizes import ceil_div, format_size
+from greenroom.transport.messages import BlocksMoved, CacheInfo, MoveBlocks
+from greenroom.transport.staging import Staging
+
+log = logging.getLogger(__name__)
+
+# Blocks move between steps, so each direction has room for a few full steps' worth.
+_STEPS_STAGED, _LEAST_BYTES, _MOST_SLOTS = 2, 32 << 20, 1024
+
+
+@dataclass(frozen=True)
+class Moving:
+    """An export that a device has yet to run."""
+
+    number: int
+    wait: Callable[[], None]
+
+    def finish(self) -> BlocksMoved:
+        self.wait()
+        return BlocksMoved(self.number)
+
+
+class BlockPort:
+    def __init__(self, executor: Executor, cache: CacheInfo) -> None:
+        if not isinstance(executor, BlockMover):
+            raise SetupError(
+                "This back end cannot move KV blocks to a tier.", "Use the cpu or triton back end."
+            )
+        self._executor = executor
+        layout = executor.block_layout
+        each_way = max(
+            _STEPS_STAGED * ceil_div(cache.default_step_tokens, cache.block_size), _LEAST_BYTES // layout.size
+        )
+        slots = 2 * min(each_way, _MOST_SLOTS, cache.num_blocks)
+        try:
+            self.staging = Staging.create(layout, slots)
+        except OSError as error:
+            raise SetupError(
+                f"Cannot get {format_size(slots * layout.size)} of shared memory: {error.strerror}.",
+                "Free some, or lower --max-num-batched-tokens.",
+            ) from None
+
+    def marked(self, cache: CacheInfo, codec: str | None) -> CacheInfo:
+        """Any block may be computed on top of a lossy one, so a codec changes every key."""
+        if codec is None:
+            return cache
+        mark = f"{codec}/{open_codec(codec, self.staging.info.layout).version}"
+        log.warning("--kv-codec %s is lossy: an answer may now depend on what was cached", codec)
+        return replace(cache, model_key=blake3.blake3(cache.model_key + mark.encode()).digest())
+
+    def move(self, order: MoveBlocks) -> BlocksMoved | Moving:
+        staged = [np.frombuffer(view, np.uint8) for view in self.staging.views(order.slots)]
+        if order.to_cache:
+            self._executor.import_blocks(order.blocks, staged)
+        elif wait := self._executor.export_blocks(order.blocks, staged):
+            return Moving(order.number, wait)
+        return BlocksMoved(order.number)
