@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 # Blocks move between steps, so each direction has room for a few full steps' worth.
 _STEPS_STAGED, _LEAST_BYTES, _MOST_SLOTS = 2, 32 << 20, 1024
+_TOUCHED_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,11 @@ class BlockPort:
                 f"Cannot get {format_size(slots * layout.size)} of shared memory: {error.strerror}.",
                 "Free some, or lower --max-num-batched-tokens.",
             ) from None
+        # Untouched memory is ten times slower to fill, and a new server's first act is to fill it.
+        blocks = list(range(min(cache.num_blocks, _TOUCHED_BYTES // layout.size, _MOST_SLOTS)))
+        for first in range(0, len(blocks), step := self.staging.info.blocks_at_once):
+            some = blocks[first : first + step]
+            self.move(MoveBlocks(0, some, [0] * len(some), to_cache=True))
 
     def marked(self, cache: CacheInfo, codec: str | None) -> CacheInfo:
         """Any block may be computed on top of a lossy one, so a codec changes every key."""

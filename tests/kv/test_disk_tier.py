@@ -119,8 +119,9 @@ def test_use_counts_survive_a_restart(folder, tier, monkeypatch, compacted):
         tier.use(keys(popular), 0)
     tier.write(other)
     assert ((inner(folder) / "journal").stat().st_size < 1000) == compacted
-    DiskTier(folder, 2 * PAGE).write(chain("c", 1))
-    assert (read(tier, popular), read(tier, other)) == (1, 0)
+    (restarted := DiskTier(folder, ROOMY)).use([], 0)
+    uses = {key: count for key, *_, count in restarted._catalog.index.entries()}
+    assert uses == {popular[0].key: 101, other[0].key: 1}
 
 
 def test_kept_blocks_stay_kept_when_another_process_rewrites_the_journal(folder):

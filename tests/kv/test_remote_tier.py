@@ -110,16 +110,14 @@ def test_two_servers_share_large_blocks_over_tcp():
 def test_tls_checks_the_certificate_and_its_name(tmp_path):
     cert, key, port = str(tmp_path / "cert"), str(tmp_path / "key"), free_port()
     make = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
-    names = ["-addext", "subjectAltName=IP:127.0.0.1"]
+    names = ["-addext", "subjectAltName=DNS:another.invalid"]
     subprocess.run([*make.split(), *names, "-out", cert, "-keyout", key], check=True, capture_output=True)
     flags = ["--tls-port", str(port), "--tls-cert-file", cert, "--tls-key-file", key]
     with ValkeyServer(*flags, "--tls-auth-clients", "no"):
-        tier, blocks = (
-            RemoteTier(f"valkeys://127.0.0.1:{port}?ssl_ca_certs={cert}", 10),
-            chain("a", 3, 99_999),
-        )
+        trusting = f"valkeys://127.0.0.1:{port}?ssl_ca_certs={cert}"
+        tier, blocks = RemoteTier(f"{trusting}&ssl_check_hostname=no", 10), chain("a", 3, 99_999)
         assert tier.write(blocks) == keys(blocks) and read(tier, blocks) == read(tier, blocks) == 3
-        for url in (f"valkeys://127.0.0.1:{port}", f"rediss://localhost:{port}?ssl_ca_certs={cert}"):
+        for url in (trusting, f"rediss://127.0.0.1:{port}?ssl_check_hostname=no"):
             with pytest.raises(TierError, match="certificate"):
                 read(RemoteTier(url, 10), blocks)
 
