@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Measures what the KV tiers gain and cost, in real servers over HTTP.
 
-.venv/bin/python scripts/tier_speed.py restart|remote|turns|overhead MODEL [--url URL] [serve's flags]
+.venv/bin/python scripts/tier_speed.py restart|remote|turns|overhead MODEL [options] [serve's flags]
 """
 
 import argparse
@@ -124,9 +124,9 @@ def turns(flags: list[str], tier: list[object]) -> None:
     print(f"{runs[0][0] / runs[1][0]:.1f}x as fast, identical: {runs[0][1] == runs[1][1]}")
 
 
-def overhead(flags: list[str], tier: list[object]) -> None:
+def overhead(flags: list[str], tier: list[object], answer: int) -> None:
     """Two servers take turns at the same new prompts, from two clients. Writes end within the pauses."""
-    small_pool = ["--kv-cache-size", "200MB"]
+    small_pool = ["--kv-cache-size", "200MB", "--speculative", "off"]  # drafts would only add noise
     with (
         serving(*flags, *small_pool) as off,
         serving(*flags, *small_pool, *tier) as on,
@@ -137,7 +137,7 @@ def overhead(flags: list[str], tier: list[object]) -> None:
             prompts, seconds = [tokens(FRESH_PROMPT) for _ in range(4)], {}
             for url in (off, on)[:: 1 if pair % 2 else -1]:
                 began = time.perf_counter()
-                list(clients.map(complete, [url] * len(prompts), prompts, [ANSWER] * len(prompts)))
+                list(clients.map(complete, [url] * len(prompts), prompts, [answer] * len(prompts)))
                 seconds[url] = time.perf_counter() - began
                 time.sleep(0.2)
             ratios.append(seconds[off] / seconds[on])
@@ -149,6 +149,7 @@ def main() -> None:
     parser.add_argument("measure", choices=["restart", "remote", "turns", "overhead"])
     parser.add_argument("model")
     parser.add_argument("--url", help="of a Valkey server, for `remote`")
+    parser.add_argument("--answer", type=int, default=ANSWER, help="its tokens, for `overhead`")
     arguments, more = parser.parse_known_args()
     if (arguments.measure == "remote") != bool(arguments.url):
         parser.error("--url goes with `remote`")
@@ -159,8 +160,10 @@ def main() -> None:
             first_token(flags, disk, uncached=Path(folder))
         elif arguments.measure == "remote":
             first_token(flags, ["--kv-remote", arguments.url])
+        elif arguments.measure == "turns":
+            turns(flags, [*disk, "--kv-ram-size", "1GB"])
         else:
-            (turns if arguments.measure == "turns" else overhead)(flags, [*disk, "--kv-ram-size", "1GB"])
+            overhead(flags, [*disk, "--kv-ram-size", "1GB"], arguments.answer)
 
 
 if __name__ == "__main__":

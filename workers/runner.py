@@ -5,7 +5,8 @@ import time
 from array import array
 from collections import deque
 from dataclasses import dataclass
-from typing import NamedTuple
+
+import msgspec
 
 from greenroom.kernels.backend import (
     Backend,
@@ -20,10 +21,9 @@ from greenroom.transport.messages import Admission, Step, StepResult, verified
 from greenroom.workers.grammar import Grammar, GrammarError, GrammarState
 
 
-class Growth(NamedTuple):
+class Growth(msgspec.Struct, gc=False):  # which is quicker to make than a tuple with names
     """A sequence to which a step adds tokens. By the step's end, another may have its slot."""
 
-    slot: int
     state: SequenceState
     grammar: GrammarState | None
     draft: list[int]
@@ -78,7 +78,7 @@ class Runner:
             end_row += outputs
             if start + count == len(state.tokens):
                 position, row = start + count - len(draft), end_row - 1 - len(draft)
-                batch.growths[slot] = Growth(slot, state, self._constrained.get(slot), draft, position, row)
+                batch.growths[slot] = Growth(state, self._constrained.get(slot), draft, position, row)
         return batch
 
     def _admit(self, new: Admission) -> None:
@@ -99,11 +99,14 @@ class Runner:
     def _settle(self, batch: Batch, sampled: Sampled) -> StepResult:
         """New tokens are kept here, so that a decode step need not carry them back."""
         result = StepResult(batch.number, *sampled, {}, {})
-        for slot, state, grammar, draft, position, row in batch.growths.values():
-            new_tokens = verified(draft, sampled.token_ids[row : row + 1 + len(draft)])
+        for slot, growth in batch.growths.items():
+            count = 1 + len(growth.draft)
+            new_tokens = sampled.token_ids[growth.row : growth.row + count]
+            if growth.draft:
+                new_tokens = verified(growth.draft, new_tokens)
             # They replace the draft, or the stand-in that the next step has put there, or nothing.
-            state.tokens[position : position + 1 + len(draft)] = array("i", new_tokens)
-            if grammar is None:
+            growth.state.tokens[growth.position : growth.position + count] = array("i", new_tokens)
+            if (grammar := growth.grammar) is None:
                 continue
             try:
                 grammar.accept(new_tokens)

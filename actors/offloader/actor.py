@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from greenroom.actors.offloader.level import Done, Level
-from greenroom.actors.offloader.passage import Passage
+from greenroom.actors.offloader.passage import Passage, reuse_freed_memory
 from greenroom.kv.keys import BlockKey
 from greenroom.kv.retention import Retention
 from greenroom.kv.tiers import open_tiers
@@ -57,6 +57,7 @@ class Offloader(Actor):
             Level(name, tier, runtime, model.tiers.read_timeout_s, is_cold=name != "ram")
             for name, tier in open_tiers(model.tiers).items()
         ]
+        reuse_freed_memory()
         self._retentions: dict[Level, Retention] = {}
         self._passage: Passage | None = None  # to the present engine
 

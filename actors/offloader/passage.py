@@ -1,5 +1,8 @@
 """The way between one engine's staging memory and the tiers, through the codec where a tier is cold."""
 
+import contextlib
+import ctypes
+
 from greenroom.actors.offloader.level import Level
 from greenroom.kv.codecs import open_codec
 from greenroom.kv.keys import BlockKey
@@ -9,6 +12,8 @@ from greenroom.spec.options import ServedModel
 from greenroom.transport.messages import StagingInfo, Store
 from greenroom.transport.staging import Staging
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
 
 def attention_crossover(config: ModelConfig) -> float:
     """The position at which a token's attention takes as much arithmetic as its products."""
@@ -16,6 +21,14 @@ def attention_crossover(config: ModelConfig) -> float:
     projections = 2 * (heads_width + config.num_key_value_heads * config.head_dim)
     mlp = 3 * config.intermediate_size * max(1, config.num_experts_per_tok)
     return config.hidden_size * (projections + mlp) / (2 * heads_width)
+
+
+def reuse_freed_memory() -> None:
+    """glibc would give each block's copy back to the system, and take page faults for the next."""
+    with contextlib.suppress(AttributeError):  # another C library
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 256 << 20)
 
 
 class Passage:
