@@ -5,7 +5,7 @@ import contextlib
 import socket
 from pathlib import Path
 
-from greenroom.cli.flags import share, size
+from greenroom.cli.flags import size
 from greenroom.kv.tiers.disk import check_folder
 from greenroom.kv.tiers.remote import check_url
 from greenroom.spec.errors import SetupError
@@ -14,6 +14,7 @@ from greenroom.spec.options import KV_CODECS, EventOptions, SessionOptions, Tier
 from greenroom.spec.sizes import format_size
 
 _TIERS = ("kv_ram_size", "kv_disk_dir", "kv_remote")
+_LEAST_TIER_BYTES = 4096  # what the smallest block takes on disk
 # Each flag does something only beside one of these.
 _NEEDS = {
     "kv_disk_size": ("kv_disk_dir",),
@@ -32,13 +33,18 @@ def _seconds(text: str) -> float:
 
 
 def _some_size(text: str) -> int:
-    if not size(text):
-        raise argparse.ArgumentTypeError(f"{text!r} holds nothing")
+    if size(text) < _LEAST_TIER_BYTES:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is {format_size(size(text))}, too little for a tier; give a size such as 8GB"
+        )
     return size(text)
 
 
 def _quota(text: str) -> float:
-    return 0.0 if text in ("0", "0.0") else share(text)
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) <= 1:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0 to 1")
 
 
 def add_kv_arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,0 +1,25 @@
+import argparse
+
+import pytest
+
+from greenroom.cli import serve
+
+
+def parse(*words):
+    serve.add_arguments(parser := argparse.ArgumentParser(exit_on_error=False))
+    return parser.parse_args(words)
+
+
+@pytest.mark.parametrize("flag", ["--kv-ram-size", "--kv-disk-size"])
+@pytest.mark.parametrize("value", ["0", "20", "1024"])
+def test_a_size_whose_unit_was_forgotten_is_refused(flag, value):
+    with pytest.raises(argparse.ArgumentError, match="such as 8GB"):
+        parse(flag, value)
+
+
+def test_a_quota_is_from_0_to_1():
+    for value in ("0", "0.00", "1"):
+        assert parse("--kv-session-quota", value).kv_session_quota == float(value)
+    for value in ("25", "nan", "half"):
+        with pytest.raises(argparse.ArgumentError, match="from 0 to 1"):
+            parse("--kv-session-quota", value)
