@@ -74,6 +74,13 @@ def _flag(key: str) -> str:
     return f"--{key.replace('_', '-')}"
 
 
+def disk_folder(text: str) -> Path:
+    try:
+        return Path(text).expanduser()
+    except RuntimeError:
+        raise SetupError(f"There is no home folder for {text}.", "Write the path in full.") from None
+
+
 def has_tiers(flags: argparse.Namespace) -> bool:
     return any(getattr(flags, key) is not None for key in _TIERS)
 
@@ -96,7 +103,7 @@ def check_kv_flags(flags: argparse.Namespace) -> None:
     if flags.kv_remote:
         check_url(flags.kv_remote)
     if flags.kv_disk_dir:
-        flags.kv_disk_dir = str(Path(flags.kv_disk_dir).expanduser().absolute())
+        flags.kv_disk_dir = str(disk_folder(flags.kv_disk_dir).absolute())
         check_folder(Path(flags.kv_disk_dir))
 
 

@@ -15,6 +15,7 @@ from greenroom.cli.kv_flags import (
     KV_FLAGS,
     add_kv_arguments,
     check_kv_flags,
+    disk_folder,
     event_options,
     has_tiers,
     session_options,
@@ -119,7 +120,7 @@ class _TableParser(argparse.ArgumentParser):
                 if key == "chat_template":
                     value = _beside(folder, str(value))
                 elif key == "kv_disk_dir" and value:
-                    value = folder / Path(str(value)).expanduser()
+                    value = folder / disk_folder(str(value))
                 words.append(f"--{flag}={value}")
         return self.parse_args(words, argparse.Namespace(model=_beside(folder, path)))
 

@@ -4,6 +4,7 @@ import pytest
 
 from greenroom.actors.topologies import find_topology
 from greenroom.cli import serve, served_models
+from greenroom.spec.errors import SetupError
 
 
 def models_of(tiny, folder, *tables):
@@ -25,3 +26,8 @@ def test_a_table_takes_the_kv_flags_and_its_folder_is_beside_the_file(tiny, tmp_
     (model,) = models_of(tiny, tmp_path, 'kv_disk_dir = "kv"\nkv_disk_size = "1GB"\nkv_session_quota = 0')
     assert (model.tiers.disk_dir, model.tiers.disk_bytes) == (str(tmp_path / "kv"), 10**9)
     assert model.sessions.quota == 0 and (tmp_path / "kv").is_dir()
+
+
+def test_a_folder_in_an_unknown_home_is_refused(tiny, tmp_path):
+    with pytest.raises(SetupError, match=r"models\.m0.*no home folder"):
+        models_of(tiny, tmp_path, 'kv_disk_dir = "~no-such-user/kv"')
