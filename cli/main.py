@@ -1,6 +1,7 @@
 """The entry point, where an error that a person can fix becomes a message and an exit status."""
 
 import argparse
+import re
 import sys
 from importlib import metadata
 
@@ -26,7 +27,10 @@ def main() -> None:
                 name, help=module.__doc__, description=module.__doc__, usage=usage, allow_abbrev=False
             )
         )
-    arguments = parser.parse_args()
+    arguments, unknown = parser.parse_known_args()
+    if unknown:  # after a mistyped --kv-remote, one of them is a URL that may hold a password
+        words = (re.sub(r"://.*", "://...", word) for word in unknown)
+        parser.error(f"unrecognized arguments: {' '.join(words)}")
     try:
         COMMANDS[arguments.command].run(arguments)
     except SetupError as error:

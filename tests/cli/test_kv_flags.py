@@ -3,6 +3,7 @@ import argparse
 import pytest
 
 from greenroom.cli import serve
+from greenroom.cli.main import main
 
 
 def parse(*words):
@@ -23,3 +24,10 @@ def test_a_quota_is_from_0_to_1():
     for value in ("25", "nan", "half"):
         with pytest.raises(argparse.ArgumentError, match="from 0 to 1"):
             parse("--kv-session-quota", value)
+
+
+def test_a_mistyped_flag_does_not_print_the_password(monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["greenroom", "serve", "m", "--kv-remote-url", "valkey://:secret@cache"])
+    with pytest.raises(SystemExit, match="2"):
+        main()
+    assert capsys.readouterr().err.endswith("unrecognized arguments: --kv-remote-url valkey://...\n")
