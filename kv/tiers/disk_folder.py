@@ -165,10 +165,12 @@ def _require_private(path: Path, status: os.stat_result, forbidden: int) -> None
         )
     if status.st_mode & forbidden:
         verb = "write to" if status.st_mode & 0o022 else "look into"
-        raise SetupError(
-            f"Other users can {verb} {path}, and a KV cache must be private.",
-            f"Name a folder that does not exist yet, or if this one is not shared: chmod 700 {_quoted(path)}",
+        cure = (
+            f"Name a folder that does not exist yet, or if this one is not shared: chmod 700 {_quoted(path)}"
         )
+        if status.st_mode & stat.S_ISVTX:  # shared on purpose, like /tmp, which that chmod would break
+            cure = "Name a subfolder of it; one that does not exist is created."
+        raise SetupError(f"Other users can {verb} {path}, and a KV cache must be private.", cure)
 
 
 def _quoted(path: Path) -> str:
