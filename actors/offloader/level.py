@@ -102,6 +102,9 @@ class Level:
                 outcome: Any = job()
             except (TierError, OSError) as error:
                 outcome = TierError(error)
+            except Exception as error:  # ending the host would use up the restarts, and so end the server
+                log.exception("Unexpected error in the %s tier", self.name)
+                outcome = TierError(type(error).__name__)
             return Done(partial(self._finish, kind, size, then, outcome, time.perf_counter() - began))
 
         self._run(attempt, f"{self.name}-{'reads' if kind == 'read' else 'writes'}")

@@ -205,3 +205,12 @@ def test_a_session_is_kept_in_a_tier_until_it_expires(make, wait_s, held):
         rig.save(chain(name))
         rig.save(chain(name))
     assert rig.ram.use(chain("mine"), 0) == held
+
+
+@pytest.mark.parametrize("method", ["read", "use", "write"])
+def test_any_exception_in_a_tier_is_a_logged_miss(make, caplog, method):
+    rig = make()
+    setattr(rig.disk, method, lambda *_: 1 / 0)
+    rig.save(chain("a"))
+    assert rig.fetch(chain("a", 6)) == 4
+    assert rig.counts["disk", "errors"] == 1 and "ZeroDivisionError" in caplog.text
