@@ -94,7 +94,7 @@ class Offloader(Actor):
             if level not in self._retentions:
                 capacity = tier.capacity_bytes or _UNKNOWN_CAPACITY
                 quota = int(self._model.sessions.quota * capacity / passage.stored_size(level))
-                self._retentions[level] = Retention(quota, partial(self._retain, level))
+                self._retentions[level] = Retention(quota, level.retain)
             level.run("use", partial(tier.use, [], 0), lambda *_, level=level: self._report(level))
             if isinstance(tier, RecordsModels):
                 note = partial(tier.note_model, opening.model_key, self._model.checkpoint.path)
@@ -134,11 +134,12 @@ class Offloader(Actor):
 
     def _poll(self, offer: Offer) -> None:
         now = time.monotonic()
-        for retention in self._retentions.values():
+        for level, retention in self._retentions.items():
             retention.expire(now)
             if session := offer.session:
                 until = now + (self._model.sessions.ttl_s if session.ttl_s is None else session.ttl_s)
                 retention.keep(offer.scope.tenant, (offer.scope.salt, session.key), offer.chain, until)
+            level.tell_retained()
         asked = [level for level in self._levels if level.can_take("use")]
         poll = Poll(offer, len(offer.chain), len(asked))
         for level in self._levels:
@@ -195,9 +196,6 @@ class Offloader(Actor):
             )
         else:
             written(None, 0.0)
-
-    def _retain(self, level: Level, kept: list[BlockKey], released: list[BlockKey]) -> None:
-        level.run("use", partial(level.tier.retain, kept, released), lambda *_: None)
 
     def _report(self, level: Level, **counts: float) -> None:
         counts["errors"], level.num_errors = level.num_errors, 0

@@ -23,7 +23,7 @@ _REMEASURE_S = 30.0  # a tier that was too slow is then tried again
 _TRIFLING_S = 0.005  # a read this short is not worth deciding about
 _LEARNING_RATE = 0.25
 
-Kind = Literal["read", "use", "write"]
+Kind = Literal["read", "use", "write", "retain"]
 Result = TypeVar("Result")
 
 
@@ -45,6 +45,7 @@ class Level:
         self._timeout_s = timeout_s
         self._queued_bytes = 0
         self._wanted: OrderedDict[BlockKey, None] = OrderedDict()
+        self._untold: dict[BlockKey, bool] = {}  # whether each is kept, where the tier believes otherwise
         self._reads_began: list[float] = []
         self._block_read_s, self._measured_at = 0.0, -math.inf
         # After a failure, no request waits on it again until a job behind the steps has worked.
@@ -81,6 +82,20 @@ class Level:
     def claim(self, key: BlockKey) -> bool:
         """Whether it asked for this block, which it now gets or loses."""
         return self._wanted.pop(key, False) is None
+
+    def retain(self, kept: list[BlockKey], released: list[BlockKey]) -> None:
+        """A change cancels its opposite, so the quotas bound what waits for a stuck tier."""
+        for keys, is_kept in ((kept, True), (released, False)):
+            for key in keys:
+                if self._untold.pop(key, is_kept) == is_kept:
+                    self._untold[key] = is_kept
+
+    def tell_retained(self) -> None:
+        if self._untold and self.can_take("use"):
+            untold, self._untold = self._untold, {}
+            kept = [key for key, is_kept in untold.items() if is_kept]
+            released = [key for key, is_kept in untold.items() if not is_kept]
+            self.run("retain", partial(self.tier.retain, kept, released), lambda *_: None)
 
     def run(
         self,
@@ -120,7 +135,7 @@ class Level:
         if isinstance(outcome, TierError):
             self._fail(kind, outcome)
             outcome = None
-        elif kind != "read":
+        elif kind in ("use", "write"):  # a tier may retain without touching its store
             self._answers = True
             if self._pauses_s.pop(kind, None):
                 log.info("The %s tier works again", self.name)

@@ -214,3 +214,26 @@ def test_any_exception_in_a_tier_is_a_logged_miss(make, caplog, method):
     rig.save(chain("a"))
     assert rig.fetch(chain("a", 6)) == 4
     assert rig.counts["disk", "errors"] == 1 and "ZeroDivisionError" in caplog.text
+
+
+def test_sessions_do_not_pile_up_behind_a_stuck_tier_and_reach_it_later(make, monkeypatch):
+    monkeypatch.setattr(level, "MOST_QUEUED_JOBS", 3)
+    rig = make()
+    rig.stuck.add("disk-writes")
+    for name in range(20):
+        rig.save(chain(name), Session("s"))
+    assert len(rig.jobs["disk-writes"]) == 3
+    rig.stuck.clear()
+    rig.tell()
+    rig.save(chain("other"))
+    assert rig.disk._index._kept == set(chain(19))
+
+
+def test_keeping_a_session_does_not_pass_for_a_dead_tiers_answer(make):
+    rig = make(ram_blocks=1)
+    rig.save(chain("a"))
+    rig.disk.failing = ("read", "use", "write")
+    rig.fetch(chain("a"))
+    rig.save(chain("b"), Session("s"))
+    rig.fetch(chain("a"))
+    assert rig.counts["disk", "errors"] == 1
