@@ -117,10 +117,9 @@ class Offloader(Actor):
         level, *slower = levels
 
         def go_on(count: int | None, seconds: float) -> None:
+            level.observe_read(count, seconds)
             count = count or 0
             self._fetch(fetch, passage, found + count, slower)
-            if count:
-                level.observe_read(count, seconds)
             read_bytes = count * passage.stored_size(level)
             self._report(level, queries=left * size, hits=count * size, read_bytes=read_bytes, read_s=seconds)
 

@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -22,6 +22,7 @@ _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 30.0
 _REMEASURE_S = 30.0  # a tier that was too slow is then tried again
 _TRIFLING_S = 0.005  # a read this short is not worth deciding about
 _LEARNING_RATE = 0.25
+_MOST_LATE_READS, _MISSES_TIMED = 2, 3  # in a row, since one may be a hiccup
 
 Kind = Literal["read", "use", "write", "retain"]
 Result = TypeVar("Result")
@@ -47,7 +48,9 @@ class Level:
         self._wanted: OrderedDict[BlockKey, None] = OrderedDict()
         self._untold: dict[BlockKey, bool] = {}  # whether each is kept, where the tier believes otherwise
         self._reads_began: list[float] = []
-        self._block_read_s, self._measured_at = 0.0, -math.inf
+        self._block_read_s, self._hit_at, self._read_at = 0.0, -math.inf, -math.inf
+        self._misses_s = deque([0.0], _MISSES_TIMED)  # the least is what any read costs, whatever its length
+        self._num_late = 0
         # After a failure, no request waits on it again until a job behind the steps has worked.
         self._answers = True
         self._paused_until: dict[Kind, float] = {"use": 0.0, "write": 0.0}
@@ -58,15 +61,28 @@ class Level:
         return self._answers and not is_stuck
 
     def is_slower_than(self, recompute_s: float | None, blocks: int) -> bool:
-        if recompute_s is None or time.monotonic() - self._measured_at > _REMEASURE_S:
-            return False
-        return self._block_read_s > recompute_s and blocks * self._block_read_s > _TRIFLING_S
-
-    def observe_read(self, blocks: int, seconds: float) -> None:
         now = time.monotonic()
-        rate = 1.0 if now - self._measured_at > _REMEASURE_S else _LEARNING_RATE
-        self._block_read_s += rate * (seconds / blocks - self._block_read_s)
-        self._measured_at = now
+        if now - self._read_at > _REMEASURE_S:
+            return False
+        if self._num_late >= _MOST_LATE_READS:
+            return True
+        block_s = self._block_read_s if now - self._hit_at <= _REMEASURE_S else 0.0
+        read_s = min(self._misses_s) + blocks * block_s
+        return recompute_s is not None and read_s > max(blocks * recompute_s, _TRIFLING_S)
+
+    def observe_read(self, blocks: int | None, seconds: float) -> None:
+        """`blocks` is None if it failed."""
+        self._read_at = now = time.monotonic()
+        self._num_late = self._num_late + 1 if seconds >= self._timeout_s else 0
+        if blocks:
+            rate = 1.0 if now - self._hit_at > _REMEASURE_S else _LEARNING_RATE
+            latest = max(0.0, seconds - min(self._misses_s)) / blocks
+            self._block_read_s += rate * (latest - self._block_read_s)
+            self._hit_at = now
+            if seconds < min(self._misses_s):  # the tier has recovered
+                self._misses_s.append(seconds)
+        elif blocks == 0:
+            self._misses_s.append(seconds)
 
     def can_take(self, kind: Kind, size: int = 0) -> bool:
         has_room = self._queued_bytes < MOST_QUEUED_BYTES or not size

@@ -237,3 +237,35 @@ def test_keeping_a_session_does_not_pass_for_a_dead_tiers_answer(make):
     rig.save(chain("b"), Session("s"))
     rig.fetch(chain("a"))
     assert rig.counts["disk", "errors"] == 1
+
+
+def test_a_tier_that_is_slow_to_miss_is_skipped_but_not_for_one_hiccup(make):
+    rig = make()
+    rig.job_s = 0.5
+    for name in "abcde":
+        rig.fetch(chain(name), recompute_s=0.01)
+    assert rig.counts["disk", "skipped_reads"] == 2
+
+
+def test_the_round_trip_of_a_short_read_does_not_count_for_each_block_of_a_long_one(make):
+    rig = make(ram_blocks=0)
+    rig.save(chain("a", 8))
+    rig.job_s = 0.002
+    assert [rig.fetch(chain(name), recompute_s=0.001) for name in "bcd"] == [0] * 3
+    assert rig.fetch(chain("a", 1), recompute_s=0.001) == 1
+    assert rig.fetch(chain("a", 8), recompute_s=0.001) == 8
+
+
+@pytest.mark.parametrize("failing", [(), ("read",)])
+def test_a_tier_that_keeps_missing_the_deadline_is_skipped_for_a_while(make, failing):
+    rig = make(ram_blocks=0)
+    rig.save(chain("a"))
+    rig.disk.failing = failing
+    for _ in range(3):
+        rig.job_s = 1.5
+        rig.fetch(chain("a"))
+        rig.job_s, rig.now = 0.0, rig.now + 1
+        rig.save(chain("a"))
+    assert rig.counts["disk", "skipped_reads"] == 1
+    rig.disk.failing, rig.now = (), rig.now + 60
+    assert rig.fetch(chain("a")) == 4
