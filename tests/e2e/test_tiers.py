@@ -5,6 +5,7 @@ import random
 import shutil
 import signal
 import socket
+from importlib.resources import files
 
 import msgspec
 import pytest
@@ -145,6 +146,23 @@ def test_ram_gives_back_what_the_pool_evicted_and_outlives_the_engine(tiny, expe
         assert ask(server, 4) == (expected[4], 320)
         assert server.actor("worker")["restarts"] == 1 and server.metric("vllm:kv_cache_usage_perc") == 0
         assert "Traceback" not in server.log()
+
+
+@pytest.mark.parametrize("host", ["front", "engine"])
+def test_an_offloader_that_shares_a_host_restarts_and_drains_with_it(tiny, expected, folder, tmp_path, host):
+    topology = tmp_path / "shared.toml"
+    default = files("greenroom.actors.topologies").joinpath("default.toml").read_text()
+    topology.write_text(f'{default}offloader = {{ host = "{host}" }}\n')
+    with Server(tiny, "--kv-disk-dir", folder, "--topology", topology, *PATIENT) as server:
+        assert ask(server, 0) == (expected[0], 320)
+        os.kill(offloader := server.actor("offloader")["pid"], signal.SIGKILL)
+        wait_until(lambda: "restarting" in server.log())
+        wait_until(lambda: server.actor("offloader")["pid"] not in (offloader, None))
+        server.wait_healthy()
+        assert [ask(server, seed) for seed in (1, 3)] == [(expected[1], 320), (expected[3], 0)]
+        stop(server)
+    with Server(tiny, "--kv-disk-dir", folder, *PATIENT) as server:
+        assert ask(server, 3) == (expected[3], 320)
 
 
 def test_a_second_server_reads_through_valkey_and_lives_through_its_death(tiny, expected):
