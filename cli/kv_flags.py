@@ -98,6 +98,10 @@ def check_kv_flags(flags: argparse.Namespace) -> None:
         raise SetupError(f"{_flag(given[0])} needs prefix caching.", "Leave out --no-enable-prefix-caching.")
     if flags.kv_codec and flags.exact:
         raise SetupError("--kv-codec is lossy, and so cannot keep --exact.", "Leave one of them out.")
+    if flags.kv_codec and flags.kv_cache_dtype in ("fp8", "fp8_e4m3", "int8"):
+        raise SetupError(
+            f"--kv-codec cannot compress a cache of {flags.kv_cache_dtype}.", "Leave one of them out."
+        )
     if flags.kv_ram_size and flags.kv_ram_size > (free := free_memory()):
         raise SetupError(f"--kv-ram-size is more than the {format_size(free)} that is free.", "Lower it.")
     if flags.kv_remote:

@@ -15,6 +15,7 @@ from greenroom.kv.retention import Retention
 from greenroom.kv.tiers import open_tiers
 from greenroom.kv.tiers.tier import Block, RecordsModels
 from greenroom.spec.options import Deployment
+from greenroom.spec.sizes import format_size
 from greenroom.spec.topology import SUPERVISOR
 from greenroom.transport.actor import Actor, PeerDown, Runtime
 from greenroom.transport.messages import (
@@ -95,15 +96,31 @@ class Offloader(Actor):
                 capacity = tier.capacity_bytes or _UNKNOWN_CAPACITY
                 quota = int(self._model.sessions.quota * capacity / passage.stored_size(level))
                 self._retentions[level] = Retention(quota, level.retain)
+                self._describe(level, passage.stored_size(level))
             level.run("use", partial(tier.use, [], 0), lambda *_, level=level: self._report(level))
             if isinstance(tier, RecordsModels):
                 note = partial(tier.note_model, opening.model_key, self._model.checkpoint.path)
                 level.run("write", note, partial(self._explain_misses, level))
 
+    def _describe(self, level: Level, block_bytes: int) -> None:
+        capacity, block = level.tier.capacity_bytes, format_size(block_bytes)
+        if capacity is None:
+            log.info("KV tier %s: blocks of %s", level.name, block)
+        elif capacity < block_bytes:
+            log.warning(
+                "KV tier %s: %s holds no block of %s. Raise its size.",
+                level.name,
+                format_size(capacity),
+                block,
+            )
+        else:
+            tokens = capacity // block_bytes * self._model.batch.block_size
+            log.info("KV tier %s: %s, for about %s tokens", level.name, format_size(capacity), f"{tokens:,}")
+
     def _explain_misses(self, level: Level, others: list[str] | None, seconds: float) -> None:
         if self._model.checkpoint.path in (others or ()) and level.tier.used_bytes:
             log.warning(
-                "The %s tier has been used for %r with other weights or numerics. Those blocks are misses.",
+                "The %s tier has been used for %r with other weights or numerics, whose blocks miss.",
                 level.name,
                 self._model.checkpoint.path,
             )
@@ -117,7 +134,7 @@ class Offloader(Actor):
         level, *slower = levels
 
         def go_on(count: int | None, seconds: float) -> None:
-            level.observe_read(count, seconds)
+            level.speed.observe(count, seconds, time.monotonic())
             count = count or 0
             self._fetch(fetch, passage, found + count, slower)
             read_bytes = count * passage.stored_size(level)
@@ -125,7 +142,7 @@ class Offloader(Actor):
 
         if not level.can_read():
             self._fetch(fetch, passage, found, slower)
-        elif level.is_slower_than(fetch.recompute_s, left):
+        elif level.speed.is_slower_than(fetch.recompute_s, left, time.monotonic()):
             self._fetch(fetch, passage, found, slower)
             self._report(level, skipped_reads=1)
         else:

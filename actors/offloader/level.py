@@ -1,14 +1,14 @@
 """One tier as the offloader runs it: on its own threads, with a bounded queue, and shunned while it fails."""
 
 import logging
-import math
 import time
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, TypeVar
 
+from greenroom.actors.offloader.read_speed import ReadSpeed
 from greenroom.kv.keys import BlockKey
 from greenroom.kv.tiers.tier import Tier, TierError
 from greenroom.transport.actor import Runtime
@@ -19,10 +19,6 @@ MOST_QUEUED_BYTES = 256 << 20
 MOST_QUEUED_JOBS = 1024
 _MOST_WANTED = 1 << 16
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 30.0
-_REMEASURE_S = 30.0  # a tier that was too slow is then tried again
-_TRIFLING_S = 0.005  # a read this short is not worth deciding about
-_LEARNING_RATE = 0.25
-_MOST_LATE_READS, _MISSES_TIMED = 2, 3  # in a row, since one may be a hiccup
 
 Kind = Literal["read", "use", "write", "retain"]
 Result = TypeVar("Result")
@@ -42,15 +38,13 @@ class Level:
         self.is_cold = is_cold  # its blocks go through the codec, if there is one
         self.num_queued = 0  # jobs other than reads
         self.num_errors = 0  # since the last report
+        self.speed = ReadSpeed(timeout_s)
         self._run = runtime.run_side_job
         self._timeout_s = timeout_s
         self._queued_bytes = 0
         self._wanted: OrderedDict[BlockKey, None] = OrderedDict()
         self._untold: dict[BlockKey, bool] = {}  # whether each is kept, where the tier believes otherwise
         self._reads_began: list[float] = []
-        self._block_read_s, self._hit_at, self._read_at = 0.0, -math.inf, -math.inf
-        self._misses_s = deque([0.0], _MISSES_TIMED)  # the least is what any read costs, whatever its length
-        self._num_late = 0
         # After a failure, no request waits on it again until a job behind the steps has worked.
         self._answers = True
         self._paused_until: dict[Kind, float] = {"use": 0.0, "write": 0.0}
@@ -59,30 +53,6 @@ class Level:
     def can_read(self) -> bool:
         is_stuck = bool(self._reads_began) and time.monotonic() - self._reads_began[0] > self._timeout_s
         return self._answers and not is_stuck
-
-    def is_slower_than(self, recompute_s: float | None, blocks: int) -> bool:
-        now = time.monotonic()
-        if now - self._read_at > _REMEASURE_S:
-            return False
-        if self._num_late >= _MOST_LATE_READS:
-            return True
-        block_s = self._block_read_s if now - self._hit_at <= _REMEASURE_S else 0.0
-        read_s = min(self._misses_s) + blocks * block_s
-        return recompute_s is not None and read_s > max(blocks * recompute_s, _TRIFLING_S)
-
-    def observe_read(self, blocks: int | None, seconds: float) -> None:
-        """`blocks` is None if it failed."""
-        self._read_at = now = time.monotonic()
-        self._num_late = self._num_late + 1 if seconds >= self._timeout_s else 0
-        if blocks:
-            rate = 1.0 if now - self._hit_at > _REMEASURE_S else _LEARNING_RATE
-            latest = max(0.0, seconds - min(self._misses_s)) / blocks
-            self._block_read_s += rate * (latest - self._block_read_s)
-            self._hit_at = now
-            if seconds < min(self._misses_s):  # the tier has recovered
-                self._misses_s.append(seconds)
-        elif blocks == 0:
-            self._misses_s.append(seconds)
 
     def can_take(self, kind: Kind, size: int = 0) -> bool:
         has_room = self._queued_bytes < MOST_QUEUED_BYTES or not size

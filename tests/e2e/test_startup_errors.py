@@ -186,6 +186,7 @@ def test_a_device_that_contradicts_the_topology(tiny, tmp_path):
         (["--kv-ram-size", "1MB", "--kv-codec", "gear"], "--kv-codec needs --kv-disk-dir or --kv-remote"),
         (["--kv-ram-size", "1MB", "--no-enable-prefix-caching"], "needs prefix caching"),
         (["--kv-ram-size", "900TB"], "that is free"),
+        (["--kv-disk-dir", "kv", "--kv-codec", "gear", "--kv-cache-dtype", "int8"], "cannot compress"),
         (["--kv-disk-dir", ""], "--kv-disk-dir is empty"),
         (["--kv-disk-dir", "~no-such-user/kv"], "no home folder"),
         (["--kv-disk-dir", __file__], "test_startup_errors.py"),

@@ -269,3 +269,17 @@ def test_a_tier_that_keeps_missing_the_deadline_is_skipped_for_a_while(make, fai
     assert rig.counts["disk", "skipped_reads"] == 1
     rig.disk.failing, rig.now = (), rig.now + 60
     assert rig.fetch(chain("a")) == 4
+
+
+def test_one_slow_hit_is_taken_for_a_hiccup(make):
+    rig = make(ram_blocks=1)
+    rig.save(chain("a"))
+    rig.job_s = 0.6
+    assert rig.fetch(chain("a")[1:2], recompute_s=0.01) == 1
+    rig.job_s = 0.0
+    assert rig.fetch(chain("a")[1:], recompute_s=0.01) == 3
+
+
+def test_a_tier_that_is_smaller_than_a_block_is_pointed_out(make, caplog):
+    make(ram_blocks=0.5)
+    assert "KV tier ram" in caplog.text and "holds no block" in caplog.text
