@@ -38,7 +38,7 @@ class Budget:
             (weights, "weights"),
             (compiled.tensors - weights, "peak activations and sampling"),
             (compiled.code, f"{graphs} graphs and the kernels"),
-            (compiled.context + self._reserve, "driver and reserve"),
+            (compiled.context + self._reserve, "the driver and a reserve"),
         ]
         left = min(self.size - compiled.held, compiled.free) - self._reserve
         reckoning = f"{self._limit}, less {self._sum(self._parts)}"
@@ -60,4 +60,4 @@ class Budget:
 
     @staticmethod
     def _sum(parts: list[tuple[int, str]]) -> str:
-        return " + ".join(f"{format_size(size)} {name}" for size, name in parts)
+        return " + ".join(f"{format_size(size)} for {name}" for size, name in parts)
