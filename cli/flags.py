@@ -36,11 +36,14 @@ def device(text: str) -> str | None:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
-def share(text: str) -> float:
-    with contextlib.suppress(ValueError):
-        if 0 < float(text) <= 1:
-            return float(text)
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0 and at most 1")
+def number(allows: Callable[[float], bool], kind: str) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        with contextlib.suppress(ValueError):
+            if allows(float(text)):
+                return float(text)
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number {kind}")
+
+    return parse
 
 
 def add_model_argument(parser: argparse.ArgumentParser, optional: bool = False) -> None:
@@ -90,7 +93,7 @@ def add_loading_arguments(parser: argparse.ArgumentParser) -> None:
         add(flag, action=argparse.BooleanOptionalAction, default=False, help=meaning)
     add(
         "--gpu-memory-utilization",
-        type=share,
+        type=number(lambda share: 0 < share <= 1, "above 0 and at most 1"),
         metavar="SHARE",
         help="the most of the card's memory to take, for everything (default: 0.9)",
     )

@@ -1,11 +1,10 @@
 """The flags of the KV tiers, sessions and events."""
 
 import argparse
-import contextlib
 import socket
 from pathlib import Path
 
-from greenroom.cli.flags import size
+from greenroom.cli.flags import number, size
 from greenroom.kv.tiers.disk import check_folder
 from greenroom.kv.tiers.remote import check_url
 from greenroom.spec.errors import SetupError
@@ -23,13 +22,8 @@ _NEEDS = {
     "kv_events_topic": ("kv_events",),
 }
 KV_FLAGS = (*_TIERS, *_NEEDS, "kv_session_ttl", "kv_session_quota", "kv_events")
-
-
-def _seconds(text: str) -> float:
-    with contextlib.suppress(ValueError):
-        if 0 < float(text) <= 1e6:
-            return float(text)
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0 and at most 1000000")
+_seconds = number(lambda seconds: 0 < seconds <= 1e6, "of seconds above 0 and at most 1000000")
+_quota = number(lambda share: 0 <= share <= 1, "from 0 to 1")
 
 
 def _some_size(text: str) -> int:
@@ -38,13 +32,6 @@ def _some_size(text: str) -> int:
             f"{text!r} is {format_size(size(text))}, too little for a tier; give a size such as 8GB"
         )
     return size(text)
-
-
-def _quota(text: str) -> float:
-    with contextlib.suppress(ValueError):
-        if 0 <= float(text) <= 1:
-            return float(text)
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0 to 1")
 
 
 def add_kv_arguments(parser: argparse.ArgumentParser) -> None:
@@ -79,10 +66,6 @@ def disk_folder(text: str) -> Path:
         return Path(text).expanduser()
     except RuntimeError:
         raise SetupError(f"There is no home folder for {text}.", "Write the path in full.") from None
-
-
-def has_tiers(flags: argparse.Namespace) -> bool:
-    return any(getattr(flags, key) is not None for key in _TIERS)
 
 
 def check_kv_flags(flags: argparse.Namespace) -> None:

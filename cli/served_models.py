@@ -17,7 +17,6 @@ from greenroom.cli.kv_flags import (
     check_kv_flags,
     disk_folder,
     event_options,
-    has_tiers,
     session_options,
     tier_options,
 )
@@ -165,7 +164,7 @@ def model_flags(arguments: argparse.Namespace, topology: Topology) -> dict[str, 
                 "--speculative suffix needs a drafter.", "Add an actor of that kind to the topology."
             )
         check_kv_flags(flags)
-        if topology.serving(name, "offloader") and not has_tiers(flags):
+        if topology.serving(name, "offloader") and not tier_options(flags).any:
             raise SetupError(
                 f"The topology gives {flags.model} an offloader, but it has no KV tier.",
                 "Add --kv-ram-size, --kv-disk-dir or --kv-remote, or remove that actor.",

@@ -51,6 +51,13 @@ Span = tuple[SequenceState, int, int, int]
 WholeSequence = tuple[list[int], int | None]
 
 
+def whole_spans(sequences: list[WholeSequence]) -> list[Span]:
+    return [
+        (SequenceState(array("i", tokens), [], None, second_segment=second), 0, len(tokens), 1)
+        for tokens, second in sequences
+    ]
+
+
 class Executor(Protocol):
     """A model bound to its KV cache."""
 

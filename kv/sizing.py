@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
+from greenroom.spec.block_layout import head_bytes
 from greenroom.spec.errors import SetupError
 from greenroom.spec.model_config import ModelConfig
-from greenroom.spec.options import KV_BYTES, KV_SCALE_BYTES, PAGE_TOKENS, BatchOptions, WorkerOptions
-from greenroom.spec.sizes import ceil_div, format_size, round_up
+from greenroom.spec.options import BatchOptions, WorkerOptions
+from greenroom.spec.sizes import ceil_div, format_size
 
 DEFAULT_SHARE = 0.5  # of the memory that the model leaves, since the machine has other work too
 SHORTEST_USEFUL_CONTEXT = 256
@@ -30,8 +31,7 @@ class Room:
 
 
 def kv_bytes_per_token(config: ModelConfig, kv_dtype: str) -> int:
-    head_bytes = round_up(config.head_dim, PAGE_TOKENS) * KV_BYTES[kv_dtype] + KV_SCALE_BYTES.get(kv_dtype, 0)
-    return 2 * config.num_hidden_layers * config.num_key_value_heads * head_bytes
+    return 2 * config.num_hidden_layers * config.num_key_value_heads * head_bytes(config.head_dim, kv_dtype)
 
 
 def working_bytes(config: ModelConfig, batch: BatchOptions) -> int:

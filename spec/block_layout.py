@@ -18,6 +18,9 @@ from typing import Literal
 
 import msgspec
 
+from greenroom.spec.options import KV_BYTES, KV_SCALE_BYTES, PAGE_TOKENS
+from greenroom.spec.sizes import round_up
+
 
 class LayerLayout(msgspec.Struct, frozen=True, array_like=True):
     kv_heads: int
@@ -34,3 +37,8 @@ class BlockLayout(msgspec.Struct, frozen=True, array_like=True):
     @property
     def size(self) -> int:
         return sum(layer.size for layer in self.layers)
+
+
+def head_bytes(head_dim: int, kv_dtype: str) -> int:
+    """Of one token's key, or its value, in one head."""
+    return round_up(head_dim, PAGE_TOKENS) * KV_BYTES[kv_dtype] + KV_SCALE_BYTES.get(kv_dtype, 0)

@@ -41,7 +41,6 @@ class Share(NamedTuple):
 
     sequence: Sequence
     slot: int
-    end: int  # of the positions that it is sure to compute
     rows: int  # of output
     draft: list[int]
 
@@ -195,12 +194,11 @@ class Scheduler:
         self._has_drafts_in_flight &= bool(self._in_flight)
         outputs = []
         row = 0
-        for sequence, slot, end, rows, draft in shares:
+        for sequence, slot, rows, draft in shares:
             row += rows
             sequence.num_steps -= 1
             if self._sequences.get(sequence.id) is not sequence:
                 continue  # it was aborted, or the step before gave its last token
-            sequence.num_computed = min(end, sequence.num_scheduled)
             if slot in result.errors:
                 index = len(sequence.tokens) - sequence.prompt_length
                 outputs.append(Output(sequence.id, index, [], error=result.errors[slot]))
@@ -265,7 +263,7 @@ class Scheduler:
     def _skip_to(self, sequence: Sequence, position: int) -> None:
         sequence.num_cached += max(0, position - sequence.furthest)
         sequence.furthest = max(sequence.furthest, position)
-        sequence.num_scheduled = sequence.num_computed = position
+        sequence.num_scheduled = position
         sequence.num_published = position // self._block_size
 
     def _grow(self, sequence: Sequence) -> bool:
@@ -310,7 +308,7 @@ class Scheduler:
             step.drafts[slot] = draft
         step.spans.append((slot, start, count + len(draft), outputs + len(draft)))
         sequence.num_steps += 1
-        return Share(sequence, slot, start + count, outputs + len(draft), draft)
+        return Share(sequence, slot, outputs + len(draft), draft)
 
     def _advance_to(self, sequence: Sequence, position: int) -> None:
         """Publishes the blocks that this fills, as far as their tokens are known. A guess is not."""
@@ -369,7 +367,6 @@ class Scheduler:
         sequence.tokens += new
         if sequence.slot is not None:
             self._advance_to(sequence, len(sequence.tokens) - 1)
-            sequence.num_computed = sequence.num_scheduled
         self._tally["draft_tokens"] += len(draft)
         self._tally["accepted_tokens"] += len(new) - 1
         return new
@@ -396,6 +393,6 @@ class Scheduler:
             self._free_slots.append(sequence.slot)
             self.cache.release(sequence)
             sequence.slot, sequence.blocks = None, []
-            sequence.num_blocks_sent = sequence.num_scheduled = sequence.num_computed = 0
+            sequence.num_blocks_sent = sequence.num_scheduled = 0
         elif sequence in self._waiting:
             self._waiting.remove(sequence)

@@ -12,7 +12,7 @@ from greenroom.transport.tracing import record_span
 class Sequence:
     """Tokens known, and tokens computed. There are no phases: each step narrows the gap.
 
-    num_computed <= num_scheduled <= len(tokens) + 1. The last token is always left to compute, since
+    num_scheduled <= len(tokens) + 1. The last token is always left to compute, since
     its logits give the next one. A step may even be given the token that the step before is to give.
     """
 
@@ -33,7 +33,6 @@ class Sequence:
     blocks: list[int] = field(default_factory=list)
     num_blocks_sent: int = 0  # how much of `blocks` the worker's table agrees with
     num_scheduled: int = 0
-    num_computed: int = 0
     num_published: int = 0  # blocks
     num_offered: int = 0  # blocks, to the tiers
     has_asked_tiers: bool = False  # since it began to wait

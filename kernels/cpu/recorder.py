@@ -13,8 +13,8 @@ from greenroom.kernels.backend import Capacity
 from greenroom.kernels.cpu.memory import Arena, reserve
 from greenroom.kernels.ops import Activation, AttentionLayer, GatedMlp
 from greenroom.kernels.weights import GROUP, Array
+from greenroom.spec.block_layout import head_bytes
 from greenroom.spec.encoder_config import Pooling
-from greenroom.spec.options import KV_BYTES, KV_SCALE_BYTES, PAGE_TOKENS
 from greenroom.spec.sizes import round_up
 
 
@@ -204,8 +204,7 @@ class Recorder:
 
     def _cache(self, layer: AttentionLayer) -> Any:
         capacity, dtype = self.capacity, self.capacity.kv_dtype
-        head_bytes = round_up(layer.head_dim, PAGE_TOKENS) * KV_BYTES[dtype] + KV_SCALE_BYTES.get(dtype, 0)
-        token_bytes = 2 * layer.kv_heads * head_bytes
+        token_bytes = 2 * layer.kv_heads * head_bytes(layer.head_dim, dtype)
         memory = reserve(capacity.num_blocks * capacity.block_size * token_bytes)
         self.caches.append((layer, memory.reshape(capacity.num_blocks, -1)))
         kv_type = getattr(self._native.KvType, dtype)

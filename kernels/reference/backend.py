@@ -1,12 +1,11 @@
 """The reference back end, which runs the model's Python again for every step."""
 
-from array import array
 from collections.abc import Callable
 
 import numpy as np
 import torch
 
-from greenroom.kernels.backend import Capacity, Forward, SequenceState, Span, WholeSequence
+from greenroom.kernels.backend import Capacity, Forward, Span, WholeSequence, whole_spans
 from greenroom.kernels.reference.ops import Linear, ReferenceOps
 from greenroom.kernels.reference.sampler import ReferenceSampler
 from greenroom.kernels.weights import GROUP, Array, Dense, Quantized, Weight
@@ -40,10 +39,7 @@ class ReferenceExecutor:
 
     @torch.inference_mode()
     def encode(self, sequences: list[WholeSequence]) -> Array:
-        spans = [
-            (SequenceState(array("i", tokens), [], None, second_segment=second), 0, len(tokens), 1)
-            for tokens, second in sequences
-        ]
+        spans = whole_spans(sequences)
         self._logits = self._forward(ReferenceOps(spans, self._capacity, self._caches, self._tick))
         return self.logits(len(sequences))
 

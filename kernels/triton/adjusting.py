@@ -3,9 +3,9 @@
 import struct
 
 import torch
-
 import triton
 import triton.language as tl
+
 from greenroom.kernels.triton.drawing import load_float
 from greenroom.kernels.triton.numerics import Pointer, Scalar, id_of
 from greenroom.kernels.triton.ranking import best_key, launch_shape

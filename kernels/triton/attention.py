@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-
 import triton
 import triton.language as tl
+
 from greenroom.kernels.ops import AttentionLayer
 from greenroom.kernels.triton import attention_plan as plan
 from greenroom.kernels.triton.cache import LayerCache, layer_memory, scale_places

@@ -3,8 +3,8 @@
 from contextlib import AbstractContextManager
 
 import torch
-
 import triton
+
 from greenroom.kernels.backend import BackendUnavailableError, Capacity, Forward
 from greenroom.kernels.triton import matrices
 from greenroom.kernels.triton.cuda import CudaDevice

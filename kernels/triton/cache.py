@@ -8,14 +8,14 @@ captured before it exists, and it can take just the memory that they leave.
 from dataclasses import dataclass
 
 import torch
-
 import triton
 import triton.language as tl
+
 from greenroom.kernels.ops import AttentionLayer
 from greenroom.kernels.triton.device import Device, upload
 from greenroom.kernels.triton.numerics import Pointer, Scalar, Tile, row_tile, tile_places, to_fp8
-from greenroom.spec.block_layout import BlockLayout, LayerLayout
-from greenroom.spec.options import KV_BYTES, KV_SCALE_BYTES, PAGE_TOKENS
+from greenroom.spec.block_layout import BlockLayout, LayerLayout, head_bytes
+from greenroom.spec.options import KV_BYTES, PAGE_TOKENS
 from greenroom.spec.sizes import round_up
 
 _ELEMENTS = {
@@ -54,7 +54,7 @@ class KvCache:
     def add_layer(self, layer: AttentionLayer) -> LayerCache:
         address = self._device.empty((1,), torch.int64).zero_()
         head_stride, element_bytes = round_up(layer.head_dim, PAGE_TOKENS), KV_BYTES[self.dtype]
-        slab_bytes = self.block_size * (head_stride * element_bytes + KV_SCALE_BYTES.get(self.dtype, 0))
+        slab_bytes = self.block_size * head_bytes(layer.head_dim, self.dtype)
         own = LayerCache(
             address, _ELEMENTS[self.dtype], self.block_size, head_stride, slab_bytes // element_bytes
         )

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-
 import triton
+
 from greenroom.kernels.backend import BackendUnavailableError
 from greenroom.kernels.triton.device import Event, Work
 from greenroom.spec.errors import SetupError

@@ -3,9 +3,9 @@
 import struct
 
 import torch
-
 import triton
 import triton.language as tl
+
 from greenroom.kernels.triton.numerics import HIGHEST_KEY, LOWEST_KEY, Pointer, Scalar, Tile, id_of, rank_key
 from greenroom.kernels.triton.ranking import (
     best_key,

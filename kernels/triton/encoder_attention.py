@@ -1,9 +1,9 @@
 """An encoder's attention: each row sees all of its own sequence, straight from the step's rows."""
 
 import torch
-
 import triton
 import triton.language as tl
+
 from greenroom.kernels.triton.numerics import Pointer, Scalar
 from greenroom.kernels.triton.softmax import empty_part, extend, normalise
 

@@ -1,13 +1,12 @@
 """A recorded model bound to its cache. Within a step the host only queues work, and never waits."""
 
-from array import array
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 
-from greenroom.kernels.backend import Capacity, Forward, Sampled, SequenceState, Span, WholeSequence
+from greenroom.kernels.backend import Capacity, Forward, Sampled, Span, WholeSequence, whole_spans
 from greenroom.kernels.triton.device import Device, Event, download
 from greenroom.kernels.triton.mover import BlockMover
 from greenroom.kernels.triton.program import Program
@@ -97,12 +96,7 @@ class TritonExecutor:
         return self._sampler.results()
 
     def encode(self, sequences: list[WholeSequence]) -> Array:
-        self.forward(
-            [
-                (SequenceState(array("i", tokens), [], None, second_segment=second), 0, len(tokens), 1)
-                for tokens, second in sequences
-            ]
-        )
+        self.forward(whole_spans(sequences))
         self._forwards.clear()
         return self.logits(len(sequences))
 

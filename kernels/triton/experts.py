@@ -4,9 +4,9 @@ A row's `top_k` choices are kept in expert order, as pairs numbered row * top_k 
 """
 
 import torch
-
 import triton
 import triton.language as tl
+
 from greenroom.kernels.triton.numerics import LOWEST_KEY, Pointer, Scalar, rank_key, row_tile, tile_places
 
 _CHUNK = 1024

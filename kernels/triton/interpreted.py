@@ -16,8 +16,8 @@ from functools import partial
 
 import numpy as np
 import torch
-
 import triton
+
 from greenroom.kernels.backend import BackendUnavailableError
 from greenroom.kernels.triton.device import Event, Work
 from greenroom.spec.machine import DeviceMemory, free_memory

@@ -7,9 +7,9 @@ depend on the other rows.
 from typing import Any, NamedTuple
 
 import torch
-
 import triton
 import triton.language as tl
+
 from greenroom.kernels.triton.device import Device
 from greenroom.kernels.triton.matrices import Matrix, code_bits
 from greenroom.kernels.triton.numerics import Pointer, Scalar, Tile, dot, from_fp8, row_tile, tile_places

@@ -2,6 +2,7 @@
 
 import triton
 import triton.language as tl
+
 from greenroom.kernels.triton.numerics import HIGHEST_KEY, LOWEST_KEY, Pointer, Scalar, Tile, rank_key
 
 

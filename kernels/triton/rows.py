@@ -1,9 +1,9 @@
 """Kernels that treat each row by itself: norms, sums, activations and RoPE's angles."""
 
 import torch
-
 import triton
 import triton.language as tl
+
 from greenroom.kernels.triton.numerics import Pointer, Scalar, row_tile, tile_places
 
 _CHUNK = 1024

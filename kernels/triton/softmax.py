@@ -9,6 +9,7 @@ import math
 
 import triton
 import triton.language as tl
+
 from greenroom.kernels.triton.numerics import Pointer, Scalar, Tile, dot
 
 LOG2_E = tl.constexpr(math.log2(math.e))

@@ -4,7 +4,8 @@ import pytest
 
 from greenroom.cli.main import main
 from greenroom.kv.tiers.disk import DiskTier
-from support.disk_cache import PAGE, block_files, chain, flip, inner, keys, path_of, read, stranded, writer
+from support.blocks import keys, read
+from support.disk_cache import PAGE, block_files, chain, flip, inner, path_of, stranded, writer
 
 LONG, SHORT = chain("a", 5), chain("b", 3)
 

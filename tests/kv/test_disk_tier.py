@@ -22,6 +22,7 @@ from greenroom.kv.tiers import disk_catalog
 from greenroom.kv.tiers.disk import DiskTier, check_folder
 from greenroom.kv.tiers.tier import Block, TierError
 from greenroom.spec.errors import SetupError
+from support.blocks import keys, read
 from support.disk_cache import (
     PAGE,
     SIZE,
@@ -29,9 +30,7 @@ from support.disk_cache import (
     chain,
     flip,
     inner,
-    keys,
     path_of,
-    read,
     stranded,
     writer,
     written_by_writer,

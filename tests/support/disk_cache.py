@@ -10,6 +10,7 @@ from blake3 import blake3
 
 from greenroom.kv.tiers.disk import DiskTier
 from greenroom.kv.tiers.tier import Block
+from support.blocks import keys, read
 
 PAGE = 4096
 SIZE = PAGE - 128  # with its header, a block fills a page
@@ -22,18 +23,6 @@ def chain(name, length, size=SIZE):
         blocks.append(Block(key, parent, blake3(key).digest(size)))
         parent = key
     return blocks
-
-
-def keys(blocks):
-    return [block.key for block in blocks]
-
-
-def read(tier, blocks):
-    """How many it gives back. Those must be right."""
-    targets = [memoryview(bytearray(len(block.data))) for block in blocks]
-    count = tier.read(keys(blocks), targets)
-    assert [bytes(target) for target in targets[:count]] == [block.data for block in blocks[:count]]
-    return count
 
 
 def inner(folder):
@@ -68,8 +57,8 @@ def written_by_writer(number):
 @contextlib.contextmanager
 def writer(folder, capacity, seed):
     """A process that has begun to write, and goes on until it is killed."""
-    command = [sys.executable, "-P", __file__, str(folder), str(capacity), str(seed)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+    command = [sys.executable, "-m", __name__, str(folder), str(capacity), str(seed)]
+    with subprocess.Popen(command, cwd=Path(__file__).parents[1], stdout=subprocess.PIPE) as process:
         try:
             assert process.stdout.readline()
             yield process
