@@ -4,6 +4,7 @@ import pytest
 
 from greenroom.actors.topologies import find_topology
 from greenroom.cli import serve, served_models
+from greenroom.kernels.choice import choose_backend
 from greenroom.spec.errors import SetupError
 
 
@@ -31,3 +32,12 @@ def test_a_table_takes_the_kv_flags_and_its_folder_is_beside_the_file(tiny, tmp_
 def test_a_folder_in_an_unknown_home_is_refused(tiny, tmp_path):
     with pytest.raises(SetupError, match=r"models\.m0.*no home folder"):
         models_of(tiny, tmp_path, 'kv_disk_dir = "~no-such-user/kv"')
+
+
+def test_the_gpu_flags_reach_the_back_end(tiny, tmp_path):
+    table = (
+        'device = "cpu"\nbackend = "triton"\nexact = true\nenforce_eager = true\ngpu_memory_utilization = 0.5'
+    )
+    (model,) = models_of(tiny, tmp_path, table)
+    assert choose_backend(model.worker, 1).description.endswith("exact, eager")
+    assert model.worker.gpu_memory_utilization == 0.5
