@@ -13,6 +13,9 @@ QUANTIZATIONS = ("q8_0", "q4_0")
 WEIGHT_CACHE_MODES = ("map", "copy", "off")
 KV_CODECS = ("turboquant", "gear")
 SPECULATION_MODES = ("auto", "off", "suffix")
+ROUTING_POLICIES = ("cache-aware", "round-robin")
+DISAGGREGATION_MODES = ("auto", "always", "never")
+KV_TRANSFERS = ("auto", "nixl")
 PAGE_TOKENS = 16  # a block is a whole number of these
 CPU_STEP_TOKENS, GPU_STEP_TOKENS = 256, 2048  # enough to keep the arithmetic busy
 
@@ -84,6 +87,16 @@ class EventOptions(msgspec.Struct, frozen=True, kw_only=True):
     topic: str
 
 
+class RoutingOptions(msgspec.Struct, frozen=True, kw_only=True):
+    """How a model's engines share its work."""
+
+    policy: str = "cache-aware"  # one of ROUTING_POLICIES
+    disaggregate: str = "auto"  # one of DISAGGREGATION_MODES
+    ttft_target_s: float = 2.0
+    itl_target_s: float = 0.1
+    kv_transfer: str = "auto"  # one of KV_TRANSFERS
+
+
 class ChatOptions(msgspec.Struct, frozen=True, kw_only=True):
     """None means that the checkpoint's template decides."""
 
@@ -103,6 +116,7 @@ class ServedModel(msgspec.Struct, frozen=True, kw_only=True):
     tiers: TierOptions = TierOptions()
     sessions: SessionOptions = SessionOptions()
     kv_events: EventOptions | None = None
+    routing: RoutingOptions = RoutingOptions()
 
 
 class AccessOptions(msgspec.Struct, frozen=True, kw_only=True):
@@ -134,6 +148,12 @@ class Deployment(msgspec.Struct, frozen=True, kw_only=True):
     access: AccessOptions = AccessOptions()
     limits: QueueLimits = QueueLimits()
     telemetry: Telemetry = Telemetry()
+    workers: dict[str, WorkerOptions] = {}  # by actor, where they are not just its model's
+    node: str = ""  # this one, if the topology has nodes
+    link_key_file: str | None = None  # with nodes
 
     def model_of(self, actor: str) -> ServedModel:
         return self.models[self.topology.actors[actor].model]
+
+    def worker_options(self, actor: str) -> WorkerOptions:
+        return self.workers.get(actor, self.model_of(actor).worker)

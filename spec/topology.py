@@ -1,7 +1,7 @@
 """Which actors run on which hosts, as a TOML file says. docs/topology.md is the reference."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec.structs import replace
@@ -13,24 +13,40 @@ from greenroom.spec.toml_files import check_keys, check_version, convert_table, 
 TOPOLOGY_VERSION = 1
 MODEL_KINDS = ("tokenizer", "router", "scheduler", "worker", "drafter", "offloader")  # each model has its own
 ACTOR_KINDS = ("gateway", *MODEL_KINDS)
-_ENGINE_KINDS = ("scheduler", "worker")
+ENGINE_KINDS = ("scheduler", "worker", "drafter")  # and each of its engines has its own of these
+_RESTART_TOGETHER = ("scheduler", "worker")
 OPTIONAL_KINDS = ("drafter", "offloader")
 SUPERVISOR = "supervisor"  # the launcher's own name on the links
 MAIN_MODEL = ""  # the one on the command line
 
 Seconds = Annotated[float, msgspec.Meta(gt=0, le=1e6)]
 Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+Role = Literal["prefill", "decode", "both"]
+
+
+class NodeSpec(msgspec.Struct, frozen=True):
+    address: str  # HOST:PORT, where it listens for the other nodes
 
 
 class HostSpec(msgspec.Struct, frozen=True):
     cores: Annotated[tuple[Count, ...], msgspec.Meta(min_length=1)] | None = None
     device: str | None = None  # of the workers on it
+    node: str = ""
+    kv_port: Annotated[int, msgspec.Meta(ge=1, le=65535)] | None = None  # where its worker serves KV blocks
+
+
+class EngineSpec(msgspec.Struct, frozen=True):
+    role: Role = "both"
+    model: str = MAIN_MODEL
+    host: str | None = None  # for its actors, if the file declares none
+    link_cost_ms: Annotated[float, msgspec.Meta(ge=0, le=1e6)] = 0.0
 
 
 class ActorSpec(msgspec.Struct, frozen=True):
     kind: str
     host: str
     model: str = MAIN_MODEL
+    engine: str = ""  # a model with one engine need not name it
 
 
 class Supervision(msgspec.Struct, frozen=True):
@@ -39,6 +55,8 @@ class Supervision(msgspec.Struct, frozen=True):
     drain_timeout_s: Annotated[float, msgspec.Meta(ge=0, le=1e6)] = 30.0
     max_restarts: Count = 10
     restart_window_s: Seconds = 60.0
+    failover_timeout_s: Annotated[float, msgspec.Meta(ge=0, le=1e6)] = 120.0
+    lease_s: Seconds = 10.0
 
     @property
     def heartbeat_s(self) -> float:
@@ -50,6 +68,9 @@ class Topology(msgspec.Struct, frozen=True):
     actors: dict[str, ActorSpec]
     supervision: Supervision = Supervision()
     models: dict[str, dict[str, Any]] = {}  # each one's path and flags, which the launcher reads
+    nodes: dict[str, NodeSpec] = {}
+    engines: dict[str, EngineSpec] = {}
+    mixed_numerics: bool = False
 
     @property
     def gateway(self) -> str:
@@ -60,10 +81,41 @@ class Topology(msgspec.Struct, frozen=True):
         return [name for name, actor in self.actors.items() if actor.model == model and actor.kind in kinds]
 
     def peers(self, actor: str, *kinds: str) -> list[str]:
-        return self.serving(self.actors[actor].model, *kinds)
+        """Those of its model, but no part of another engine than its own."""
+        own = self.actors[actor]
+        return [
+            name
+            for name in self.serving(own.model, *kinds)
+            if own.kind not in ENGINE_KINDS
+            or self.actors[name].kind not in ENGINE_KINDS
+            or self.actors[name].engine == own.engine
+        ]
 
     def peer(self, actor: str, kind: str) -> str:
         return self.peers(actor, kind)[0]
+
+    def engine_of(self, actor: str) -> tuple[str, EngineSpec]:
+        spec = self.actors[actor]
+        if spec.engine:
+            return spec.engine, self.engines[spec.engine]
+        return f"{spec.model}.engine" if spec.model else "engine", EngineSpec(model=spec.model)
+
+    def has_other_engines(self, model: str) -> bool:
+        """Whether one of its engines may meet another. With nodes, one can join at any time."""
+        return bool(self.nodes) or len(self.serving(model, "scheduler")) > 1
+
+    def offloader_of(self, scheduler: str) -> str | None:
+        """Its engine's own, or else one that the model's engines share: on its node, if there is one."""
+        engine, node = self.actors[scheduler].engine, self.node_of(scheduler)
+        usable = [
+            name for name in self.peers(scheduler, "offloader") if self.actors[name].engine in (engine, "")
+        ]
+        return min(
+            usable, key=lambda name: (not self.actors[name].engine, self.node_of(name) != node), default=None
+        )
+
+    def node_of(self, actor: str) -> str:
+        return self.hosts[self.actors[actor].host].node
 
     def actors_on(self, host: str) -> list[str]:
         return [name for name, actor in self.actors.items() if actor.host == host]
@@ -77,8 +129,10 @@ class Topology(msgspec.Struct, frozen=True):
         """A scheduler's block pool describes its worker's memory, so neither outlives the other."""
         group = {host}
         while True:
-            engines = [a for h in group for a in self.actors_on(h) if self.actors[a].kind in _ENGINE_KINDS]
-            wider = group | {self.actors[p].host for a in engines for p in self.peers(a, *_ENGINE_KINDS)}
+            engines = [
+                a for h in group for a in self.actors_on(h) if self.actors[a].kind in _RESTART_TOGETHER
+            ]
+            wider = group | {self.actors[p].host for a in engines for p in self.peers(a, *_RESTART_TOGETHER)}
             if wider == group:
                 return group
             group = wider
@@ -115,9 +169,9 @@ def load_topology(path: Path) -> Topology:
 
 
 def _parse(raw: dict[str, Any]) -> Topology:
-    check_keys(raw, ("version", "hosts", "actors", "models", "supervision"), "the top level")
+    check_keys(raw, ("version", *Topology.__struct_fields__), "the top level")
     check_version(raw, TOPOLOGY_VERSION)
-    models = dict(_named(raw, "models")) if "models" in raw else {}
+    models = dict(_optional(raw, "models"))
     if models and "hosts" not in raw and "actors" not in raw:
         raw = raw | {"hosts": {"front": {}}, "actors": {"gateway": {"host": "front"}}}
     hosts = {name: _host(name, table) for name, table in _named(raw, "hosts")}
@@ -126,7 +180,19 @@ def _parse(raw: dict[str, Any]) -> Topology:
         for name, table in _named(raw, "actors")
     }
     supervision = convert_table(raw.get("supervision", {}), Supervision, "[supervision]")
-    topology = Topology(hosts, actors, supervision, models)
+    nodes = {
+        name: convert_table(table, NodeSpec, f"[nodes.{name}]") for name, table in _optional(raw, "nodes")
+    }
+    engines = {
+        name: convert_table(table, EngineSpec, f"[engines.{name}]")
+        for name, table in _optional(raw, "engines")
+    }
+    for name, engine in engines.items():
+        if not any(actor.engine == name and actor.kind in ENGINE_KINDS for actor in actors.values()):
+            hosts.setdefault(host := engine.host or name, HostSpec())
+            kinds = _RESTART_TOGETHER if engine.role == "prefill" else ENGINE_KINDS
+            actors |= {f"{name}.{kind}": ActorSpec(kind, host, engine.model, name) for kind in kinds}
+    topology = Topology(hosts, actors, supervision, models, nodes, engines, raw.get("mixed_numerics", False))
     _check_actors(topology)
     _check_counts(topology)
     return topology
@@ -145,6 +211,10 @@ def _named(raw: dict[str, Any], section: str) -> list[tuple[str, dict[str, Any]]
     if SUPERVISOR in tables:
         raise SetupError(f"{SUPERVISOR!r} cannot be a name under [{section}].", "Choose another.")
     return list(tables.items())
+
+
+def _optional(raw: dict[str, Any], section: str) -> list[tuple[str, dict[str, Any]]]:
+    return _named(raw, section) if section in raw else []
 
 
 def _check_actors(topology: Topology) -> None:
@@ -174,7 +244,7 @@ def _check_counts(topology: Topology) -> None:
             expected += [(model, kind) for kind in MODEL_KINDS]
     for model, kind in expected:
         count = len(topology.serving(model, kind))
-        if count > 1 or (count == 0 and kind not in OPTIONAL_KINDS):
+        if (count > 1 and not topology.engines) or (count == 0 and kind not in OPTIONAL_KINDS):
             cure = f"Declare {'at most' if kind in OPTIONAL_KINDS else 'exactly'} one."
             whose = "" if model == MAIN_MODEL else f" for the model {model!r}"
             raise SetupError(f"there are {count} actors of kind {kind!r}{whose}.", cure)

@@ -90,8 +90,13 @@ class SchedulerActor(Actor):
         self._cache, model = ready.cache, self._model
         self._scheduler = scheduler = Scheduler(model.batch, ready.cache, model.sessions, self._events)
         if self._offloader and ready.staging:
-            link = TierLink(partial(self.send, self._worker), partial(self.send, self._offloader), self.post)
-            opening = OpenTiers(ready.staging, ready.cache.model_key)
+            link = TierLink(
+                self.runtime.name,
+                partial(self.send, self._worker),
+                partial(self.send, self._offloader),
+                self.post,
+            )
+            opening = OpenTiers(self.runtime.name, ready.staging, ready.cache.model_key)
             scheduler.tiers = Tiers(link, scheduler.cache, opening, model.tiers.read_timeout_s)
             self._follow_offloader()
         self.send(self._router, Availability(self._cache))

@@ -138,7 +138,7 @@ class Fetcher:
                 load.fetch = number = self._link.next_number()
                 self._fetching[number] = slots
                 keys = load.keys[first : first + len(slots)]
-                self._link.tell_offloader(Fetch(number, keys, slots, self.recompute_s))
+                self._link.tell_offloader(Fetch(self._link.scheduler, number, keys, slots, self.recompute_s))
                 self._link.post(FetchDeadline(number), self._timeout_s)
             elif not self._importing and all(other.fetch is None for other in self._loads.values()):
                 self._end(load)  # every slot is with a read that nothing waits for

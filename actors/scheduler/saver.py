@@ -44,7 +44,9 @@ class Saver:
             number, sequence.num_offered = self._link.next_number(), max(offered, published)
             chain = self._offers[number] = sequence.keys(0, published, self._cache.block_size)
             session = sequence.session if is_leaving else None
-            self._link.tell_offloader(Offer(number, chain, offered, sequence.scope, session))
+            self._link.tell_offloader(
+                Offer(self._link.scheduler, number, chain, offered, sequence.scope, session)
+            )
 
     def wanted(self, answer: Wanted) -> None:
         chain = self._offers.pop(answer.number, [])
@@ -92,6 +94,6 @@ class Saver:
             else:
                 self._link.tally["unsaved_blocks"] += 1
         if links:
-            store = Store(self._link.next_number(), links, self._slots.take(len(links)))
+            store = Store(self._link.scheduler, self._link.next_number(), links, self._slots.take(len(links)))
             self._exporting[store.number] = store
             self._link.tell_worker(MoveBlocks(store.number, blocks, store.slots, to_cache=False))

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 @dataclass
 class TierLink:
+    scheduler: str
     tell_worker: Callable[[object], None]
     tell_offloader: Callable[[object], None]
     post: Callable[[object, float], None]

@@ -67,7 +67,7 @@ class Rig:
         )
         self.staging = Staging.create(BlockLayout("rows", "float16", 16, (LayerLayout(1, 16, SIZE),)), 8)
         self.stuck, self.job_s = set(), 0.0
-        self.tell(OpenTiers(self.staging.info, b""))
+        self.tell(OpenTiers("scheduler", self.staging.info, b""))
 
     def tick(self):
         self.now += self.job_s
@@ -89,15 +89,15 @@ class Rig:
         return self.sent.pop() if self.sent else None
 
     def save(self, chain, session=None):
-        first = self.tell(Offer(1, chain, 0, Scope(), session)).first
+        first = self.tell(Offer("scheduler", 1, chain, 0, Scope(), session)).first
         links = [ChainLink(key, chain[i - 1] if i else None, i) for i, key in enumerate(chain)][first:]
         for link, view in zip(links, self.staging.views(list(range(len(links)))), strict=True):
             view[:] = link.key.ljust(SIZE)
-        assert self.tell(Store(2, links, list(range(len(links))))) == Stored(2)
+        assert self.tell(Store("scheduler", 2, links, list(range(len(links))))) == Stored(2)
 
     def fetch(self, chain, recompute_s=None):
         slots = list(range(len(chain)))[::-1]
-        answer = self.tell(Fetch(3, chain, slots, recompute_s))
+        answer = self.tell(Fetch("scheduler", 3, chain, slots, recompute_s))
         assert isinstance(answer, Fetched)
         assert [bytes(view).rstrip() for view in self.staging.views(slots[: answer.count])] == chain[
             : answer.count
@@ -124,7 +124,7 @@ def test_each_tier_goes_on_where_the_quicker_one_ends_and_is_sent_only_what_it_l
         64,
         32,
     ]
-    assert rig.tell(Offer(1, chain("a", 2), 0, Scope(), None)) == Wanted(1, 2)
+    assert rig.tell(Offer("scheduler", 1, chain("a", 2), 0, Scope(), None)) == Wanted(1, 2)
     assert rig.counts["disk", "written_bytes"] == rig.counts["disk", "read_bytes"] * 2 == 4 * SIZE
 
 
@@ -147,10 +147,12 @@ def test_a_stuck_writer_loses_its_own_writes_and_holds_up_nothing(make, monkeypa
 def test_queued_writes_are_bounded_in_bytes(make, monkeypatch):
     monkeypatch.setattr(level, "MOST_QUEUED_BYTES", 3 * SIZE)
     rig = make()
-    rig.tell(Offer(1, chain("a", 8), 0, Scope(), None))
+    rig.tell(Offer("scheduler", 1, chain("a", 8), 0, Scope(), None))
     rig.stuck.add("disk-writes")
     for index, key in enumerate(chain("a", 8)):
-        rig.tell(Store(2, [ChainLink(key, chain("a", 8)[index - 1] if index else None, index)], [0]))
+        rig.tell(
+            Store("scheduler", 2, [ChainLink(key, chain("a", 8)[index - 1] if index else None, index)], [0])
+        )
     assert len(rig.jobs["disk-writes"]) == 3 and rig.counts["disk", "dropped_blocks"] == 5
 
 
@@ -180,7 +182,7 @@ def test_a_stuck_read_keeps_later_ones_from_that_tier_alone(make):
     rig = make(ram_blocks=1)
     rig.save(chain("a"))
     rig.stuck.add("disk-reads")
-    assert rig.tell(Fetch(9, chain("b"), [4, 5, 6, 7], None)) is None
+    assert rig.tell(Fetch("scheduler", 9, chain("b"), [4, 5, 6, 7], None)) is None
     rig.now += 2
     assert rig.fetch(chain("a")) == 1
 

@@ -32,9 +32,12 @@ class TieredRig(Rig):
         self.stored, self.staging, self.drained = {} if stored is None else stored, {}, False
         self.to_worker, self.to_offloader, self.answers, self.deadlines = deque(), deque(), deque(), deque()
         link = TierLink(
-            self.to_worker.append, self.to_offloader.append, lambda each, _: self.deadlines.append(each)
+            "scheduler",
+            self.to_worker.append,
+            self.to_offloader.append,
+            lambda each, _: self.deadlines.append(each),
         )
-        opening = OpenTiers(StagingInfo("", "", slots, LAYOUT), b"")
+        opening = OpenTiers("scheduler", StagingInfo("", "", slots, LAYOUT), b"")
         self.tiers = self.scheduler.tiers = Tiers(link, self.scheduler.cache, opening, 1.0)
         self.tiers.offloader_up()
 
@@ -53,16 +56,16 @@ class TieredRig(Rig):
 
     def offload(self):
         match self.to_offloader.popleft():
-            case Fetch(number, keys, slots):
+            case Fetch(_, number, keys, slots):
                 count = self.held(keys)
                 self.staging |= dict.fromkeys(slots, "garbage")
                 self.staging |= {
                     slot: self.stored[key] for key, slot in zip(keys[:count], slots, strict=False)
                 }
                 self.answers.append(Fetched(number, count))
-            case Offer(number, chain):
+            case Offer(_, number, chain):
                 self.answers.append(Wanted(number, self.held(chain)))
-            case Store(number, links, slots):
+            case Store(_, number, links, slots):
                 for link, slot in zip(links, slots, strict=True):
                     assert self.stored.setdefault(link.key, self.staging[slot]) == self.staging[slot]
                 self.answers.append(Stored(number))
