@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import partial
 
-from greenroom.spec.options import Deployment, ServedModel
+from greenroom.spec.options import Deployment, ServedModel, WorkerOptions
 from greenroom.transport.actor import Actor, PeerUp, Runtime
 from greenroom.transport.messages import (
     BlocksMoved,
@@ -45,8 +45,8 @@ def _wait(runner: OverlappingRunner) -> StepDone:
     return StepDone()
 
 
-def _load(model: ServedModel) -> Loaded:
-    runner, cache = start_runner(model.checkpoint, model.worker, model.batch)
+def _load(model: ServedModel, options: WorkerOptions) -> Loaded:
+    runner, cache = start_runner(model.checkpoint, options, model.batch)
     runner.reports_forced_tokens = model.speculative != "off"
     port = BlockPort(runner.executor, cache) if model.tiers.any else None
     cache = port.marked(cache, model.tiers.codec) if port else cache
@@ -65,10 +65,11 @@ class Worker(Actor):
         super().__init__(runtime)
         self._scheduler = deployment.topology.peer(runtime.name, "scheduler")
         self._served = deployment.model_of(runtime.name)
+        self._options = deployment.worker_options(runtime.name)
         self._model: Loaded | None = None
 
     async def start(self) -> None:
-        self.run_job(partial(_load, self._served))
+        self.run_job(partial(_load, self._served, self._options))
 
     def handle(self, message: object) -> None:
         if isinstance(message, Loaded):

@@ -27,8 +27,8 @@ class EncoderWorker(Actor):
     def __init__(self, runtime: Runtime, deployment: Deployment) -> None:
         super().__init__(runtime)
         self._scheduler = deployment.topology.peer(runtime.name, "scheduler")
-        model = deployment.model_of(runtime.name)
-        self._load = partial(start_encoder, model.checkpoint, model.worker, model.batch)
+        model, options = deployment.model_of(runtime.name), deployment.worker_options(runtime.name)
+        self._load = partial(start_encoder, model.checkpoint, options, model.batch)
         self._model: LoadedEncoder | None = None
 
     async def start(self) -> None:

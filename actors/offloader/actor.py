@@ -215,4 +215,5 @@ class Offloader(Actor):
 
     def _report(self, level: Level, **counts: float) -> None:
         counts["errors"], level.num_errors = level.num_errors, 0
-        self.send(self._gateway, TierReport(self._model_name, level.name, level.tier.used_bytes, counts))
+        report = TierReport(self._model_name, level.name, level.tier.used_bytes, counts, self.runtime.name)
+        self.send(self._gateway, report)

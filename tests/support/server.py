@@ -83,7 +83,7 @@ class Server:
                 return False
             self.url = found[1]
             with contextlib.suppress(ConnectionError, urllib.error.URLError):
-                return self.get("/health")[0] == 200
+                return self.get("/health") == (200, {"status": "ok"})
 
         wait_until(healthy)
 

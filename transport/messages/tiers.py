@@ -81,3 +81,4 @@ class TierReport(Message, frozen=True):
     tier: str
     used_bytes: int | None
     counts: dict[str, float]  # since the last report
+    offloader: str = ""
