@@ -7,6 +7,7 @@ from aiohttp import web
 
 from greenroom.gateway.access import Access
 from greenroom.gateway.dialects import DIALECTS
+from greenroom.gateway.engines import Engines
 from greenroom.gateway.exchange import Exchanges
 from greenroom.gateway.metrics import Metrics
 from greenroom.gateway.models import Model
@@ -16,12 +17,13 @@ from greenroom.gateway.server import Server
 from greenroom.gateway.service import Service
 from greenroom.spec.options import Deployment
 from greenroom.spec.topology import SUPERVISOR
-from greenroom.transport.actor import Actor, PeerDown, Runtime
+from greenroom.transport.actor import Actor, PeerDown, PeerUp, Runtime
 from greenroom.transport.messages import (
     Accepted,
     Deltas,
     Drain,
     Drained,
+    EngineRows,
     Failed,
     ModelStatus,
     Roster,
@@ -59,7 +61,10 @@ class Gateway(Actor):
         self._exchanges = Exchanges(deployment.limits)
         service = Service(list(self._models.values()), self._exchanges)
         self._operations = Operations(deployment, service.models, metrics, access)
-        routes = [route for dialect in DIALECTS for route in dialect(service)] + self._operations.routes()
+        routers = {topology.serving(name, "router")[0]: m.names[0] for name, m in self._models.items()}
+        self._engines = Engines(routers, self.send)
+        routes = [route for dialect in DIALECTS for route in dialect(service)]
+        routes += [*self._operations.routes(), *self._engines.routes()]
         self._server = Server([*routes, openapi_route(routes)], access, deployment.telemetry)
         self._draining = False
 
@@ -82,8 +87,12 @@ class Gateway(Actor):
                 self._exchanges.fail(message)
             case ModelStatus():
                 self._set_status(message)
-            case PeerDown(name) if name in self._model_of_tokenizer:
-                self._set_status(ModelStatus(self._model_of_tokenizer[name], None))
+            case EngineRows():
+                self._engines.deliver(message)
+            case PeerUp(name):
+                self._engines.peer_up(name)
+            case PeerDown(name):
+                self._lose(name)
             case Roster():
                 self._operations.hosts = message.hosts
             case Drain():
@@ -91,6 +100,13 @@ class Gateway(Actor):
             case DrainDeadline():
                 for model in self._models.values():
                     self._exchanges.fail_all(model, "The server shut down before this request finished.")
+
+    def _lose(self, peer: str) -> None:
+        self._engines.peer_down(peer)
+        for model in self._models.values():
+            model.metrics.forget_offloader(peer)
+        if peer in self._model_of_tokenizer:
+            self._set_status(ModelStatus(self._model_of_tokenizer[peer], None))
 
     def _set_status(self, status: ModelStatus) -> None:
         model, cache = self._models[status.model], status.cache
@@ -100,8 +116,10 @@ class Gateway(Actor):
                 model, "A part of the server failed while serving this request. Try again."
             )
             model.refusal = model.refusal or "The server is restarting a part that failed."
-        elif model.refusal and not self._draining:
-            model.refusal, model.status = None, status
+            return
+        model.status = status
+        if model.refusal and not self._draining:
+            model.refusal = None
             log.info(
                 "Serving %s at %s, with a context of %d tokens",
                 model.names[0],

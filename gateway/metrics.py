@@ -26,6 +26,12 @@ _ENGINE_COUNTERS = {
         "greenroom:kv_unsaved_blocks",
         "Blocks evicted before they could be copied to a tier.",
     ),
+    "computed_tokens": ("greenroom:computed_tokens", "Tokens computed of prompts, or again of answers."),
+    "transferred_tokens": ("greenroom:transferred_tokens", "Tokens whose KV came from another engine."),
+    "failed_transfers": ("greenroom:failed_transfers", "Transfers between engines that were given up."),
+    "expired_leases": ("greenroom:expired_leases", "Chunks of KV that their borrower did not take in time."),
+    "replays": ("greenroom:replays", "Sequences placed again after their engine failed."),
+    "disaggregated": ("greenroom:disaggregated", "Sequences whose prompt was sent to another engine."),
 }
 # By the key of TierReport.counts.
 _TIER_COUNTERS = {
@@ -113,6 +119,7 @@ class ModelMetrics:
         self._stats = NO_ENGINE
         self._cache_config = families.cache_config
         self._settings: tuple[object, ...] = ()
+        self._tier_bytes: dict[str, dict[str, int]] = {}  # by tier, then by offloader
         for field, family in families.gauges.items():
             family.labels(name).set_function(partial(self._read_stat, field))
 
@@ -144,7 +151,14 @@ class ModelMetrics:
             if key in report.counts:
                 histogram.labels(*labels).observe(report.counts[key])
         if report.used_bytes is not None:
-            families.tier_bytes.labels(*labels).set(report.used_bytes)
+            held = self._tier_bytes.setdefault(report.tier, {})
+            held[report.offloader] = report.used_bytes
+            families.tier_bytes.labels(*labels).set(sum(held.values()))
+
+    def forget_offloader(self, name: str) -> None:
+        for tier, held in self._tier_bytes.items():
+            if held.pop(name, None):
+                self._families.tier_bytes.labels(self._name, tier).set(sum(held.values()))
 
     def _read_stat(self, field: str) -> float:
         return float(getattr(self._stats, field))

@@ -29,6 +29,12 @@ class Model:
         if self.refusal:
             raise RequestError(self.refusal, status=503)
 
+    def check_serving(self) -> None:
+        """A model that is up but has no engine still admits requests, which wait for one."""
+        self.check_up()
+        if not (self.status and self.status.has_engine):
+            raise RequestError(f"No engine is serving {self.names[0]!r}. Requests wait for one.", status=503)
+
 
 def find_model(models: list[Model], name: str | None, tasks: tuple[Task, ...]) -> Model:
     """With no name, the first that can do one of the tasks. With no tasks, any will do."""

@@ -30,21 +30,34 @@ class Operations:
 
     async def _health(self, call: Call) -> web.Response:
         for model in self._models:
-            model.check_up()
-        if down := [name for name, status in self.hosts.items() if status.state != "running"]:
-            raise RequestError(f"Not running: {', '.join(down)}.", status=503)
+            model.check_serving()
+        if down := [name for name, status in self._all_hosts().items() if status.state != "running"]:
+            return json_response({"status": "degraded", "down": down})
         return json_response({"status": "ok"})
+
+    def _all_hosts(self) -> dict[str, HostStatus]:
+        """Those of the roster, and those that only the topology names, since their node has never come."""
+        declared = {
+            name: HostStatus(
+                0, "starting" if host.node == self._deployment.node else "unreachable", None, 0, host.node
+            )
+            for name, host in self._deployment.topology.hosts.items()
+        }
+        return declared | self.hosts
 
     async def _render_metrics(self, call: Call) -> web.Response:
         return web.Response(body=self._metrics.render(), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     async def _list_actors(self, call: Call) -> web.Response:
-        rows = []
-        for name, actor in self._deployment.topology.actors.items():
-            status = self.hosts.get(actor.host, HostStatus(0, "starting", None, 0))
+        rows, hosts, actors = [], self._all_hosts(), dict(self._deployment.topology.actors)
+        for status in hosts.values():
+            actors |= status.actors
+        for name, actor in actors.items():
+            status = hosts[actor.host]
+            # As in a topology, these keys are there only where they say something.
+            optional = {"model": actor.model, "engine": actor.engine, "node": status.node}
             place = {"name": name, "kind": actor.kind, "host": actor.host}
-            if actor.model:  # as in the topology, where MODEL's actors have no such key
-                place["model"] = actor.model
+            place |= {key: value for key, value in optional.items() if value}
             rows.append(place | {"pid": status.pid, "state": status.state, "restarts": status.restarts})
         return json_response(rows)
 
