@@ -46,6 +46,13 @@ def number(allows: Callable[[float], bool], kind: str) -> Callable[[str], float]
     return parse
 
 
+seconds = number(lambda count: 0 < count <= 1e6, "of seconds above 0 and at most 1000000")
+
+
+def flag_name(key: str) -> str:
+    return f"--{key.replace('_', '-')}"
+
+
 def add_model_argument(parser: argparse.ArgumentParser, optional: bool = False) -> None:
     meaning = "a Hugging Face id, a folder, a GGUF file, or ID:FILE.gguf"
     parser.add_argument("model", nargs="?" if optional else None, metavar="MODEL", help=meaning)
@@ -85,7 +92,7 @@ def add_loading_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("device").add_argument
     add("--device", type=device, help="cpu, cuda or cuda:N (default: a GPU, if there is one)")
     add("--backend", metavar="NAME", help="cpu, triton or reference (default: by the device)")
-    add("--threads", type=integer(1, 1024), metavar="N", help="compute threads (default: the usable cores)")
+    add("--threads", type=integer(1, 1024), metavar="N", help="for each engine (default: its share of cores)")
     for flag, meaning in (
         ("--exact", "the same answer bit for bit on a GPU too, at a cost in speed"),
         ("--enforce-eager", "capture no GPU graphs"),

@@ -4,7 +4,7 @@ import argparse
 import socket
 from pathlib import Path
 
-from greenroom.cli.flags import number, size
+from greenroom.cli.flags import flag_name, number, seconds, size
 from greenroom.kv.tiers.disk import check_folder
 from greenroom.kv.tiers.remote import check_url
 from greenroom.spec.errors import SetupError
@@ -22,7 +22,6 @@ _NEEDS = {
     "kv_events_topic": ("kv_events",),
 }
 KV_FLAGS = (*_TIERS, *_NEEDS, "kv_session_ttl", "kv_session_quota", "kv_events")
-_seconds = number(lambda seconds: 0 < seconds <= 1e6, "of seconds above 0 and at most 1000000")
 _quota = number(lambda share: 0 <= share <= 1, "from 0 to 1")
 
 
@@ -43,11 +42,11 @@ def add_kv_arguments(parser: argparse.ArgumentParser) -> None:
     add("--kv-codec", choices=KV_CODECS, help="store about 4 bits a value on disk and remotely; lossy")
     add(
         "--kv-read-timeout",
-        type=_seconds,
+        type=seconds,
         metavar="SECONDS",
         help="for each read from the tiers (default: 1)",
     )
-    add("--kv-session-ttl", type=_seconds, metavar="SECONDS", help="for a prompt_cache_key (default: 1800)")
+    add("--kv-session-ttl", type=seconds, metavar="SECONDS", help="for a prompt_cache_key (default: 1800)")
     add("--kv-session-quota", type=_quota, metavar="SHARE", help="that a tenant may keep (default: 0.25)")
     add(
         "--kv-events",
@@ -55,10 +54,6 @@ def add_kv_arguments(parser: argparse.ArgumentParser) -> None:
         help="publish llm-d's KV events, with prompts' token ids, by ZeroMQ",
     )
     add("--kv-events-topic", metavar="TOPIC", help="default: kv@HOSTNAME@MODEL")
-
-
-def _flag(key: str) -> str:
-    return f"--{key.replace('_', '-')}"
 
 
 def disk_folder(text: str) -> Path:
@@ -72,13 +67,16 @@ def check_kv_flags(flags: argparse.Namespace) -> None:
     given = [key for key in KV_FLAGS if getattr(flags, key) is not None]
     for key in given:
         if getattr(flags, key) == "":
-            raise SetupError(f"{_flag(key)} is empty.", "Give it a value, or leave it out.")
+            raise SetupError(f"{flag_name(key)} is empty.", "Give it a value, or leave it out.")
         if key in _NEEDS and not set(_NEEDS[key]) & set(given):
             raise SetupError(
-                f"{_flag(key)} needs {' or '.join(map(_flag, _NEEDS[key]))}.", "Add that, or leave it out."
+                f"{flag_name(key)} needs {' or '.join(map(flag_name, _NEEDS[key]))}.",
+                "Add that, or leave it out.",
             )
     if given and not flags.enable_prefix_caching:
-        raise SetupError(f"{_flag(given[0])} needs prefix caching.", "Leave out --no-enable-prefix-caching.")
+        raise SetupError(
+            f"{flag_name(given[0])} needs prefix caching.", "Leave out --no-enable-prefix-caching."
+        )
     if flags.kv_codec and flags.exact:
         raise SetupError("--kv-codec is lossy, and so cannot keep --exact.", "Leave one of them out.")
     if flags.kv_codec and flags.kv_cache_dtype in ("fp8", "fp8_e4m3", "int8"):

@@ -11,15 +11,15 @@ import uvloop
 
 from greenroom.actors.run_folder import run_folder
 from greenroom.actors.supervisor import Supervisor
-from greenroom.actors.topologies import SHIPPED, find_topology
+from greenroom.actors.topologies import SHIPPED
+from greenroom.cli.deployment import DeploymentPlan
 from greenroom.cli.flags import add_model_argument, integer
-from greenroom.cli.gateway_flags import access_options, add_gateway_arguments, queue_limits, telemetry
-from greenroom.cli.served_models import add_served_model_arguments, model_flags, served_models
+from greenroom.cli.gateway_flags import add_gateway_arguments
+from greenroom.cli.served_models import add_served_model_arguments
 from greenroom.spec.errors import SetupError
 from greenroom.spec.logs import configure_logging
-from greenroom.spec.machine import allowed_cpus
 from greenroom.spec.options import Deployment
-from greenroom.spec.topology import SUPERVISOR, Topology
+from greenroom.spec.topology import SUPERVISOR
 
 USAGE = "[MODEL] [options]"
 
@@ -43,35 +43,16 @@ def run(arguments: argparse.Namespace) -> None:
             "--trust-remote-code is not supported: Greenroom never runs a checkpoint's code.",
             "Leave it out. No model that Greenroom serves needs it.",
         )
-    topology = find_topology(arguments.topology)
-    _check_cores(topology)
-    flags = model_flags(arguments, topology)
-    access, reports = access_options(arguments), telemetry(arguments)
+    plan = DeploymentPlan(arguments)
     _allow_many_connections()
     with _bind(arguments.host, arguments.port) as listener:
-        models = served_models(flags)
-        for name, model in models.items():
-            topology = topology.placing(name, model.checkpoint.task == "generate")
-            topology = topology.with_offloader(name) if model.tiers.any else topology
-        deployment = Deployment(
-            topology=topology, models=models, access=access, limits=queue_limits(arguments), telemetry=reports
-        )
+        deployment = plan.build()
         with run_folder() as folder:
             uvloop.run(_supervise(deployment, folder, listener))
 
 
 async def _supervise(deployment: Deployment, folder: Path, listener: socket.socket) -> None:
     await Supervisor(deployment, folder, listener).run()
-
-
-def _check_cores(topology: Topology) -> None:
-    allowed = allowed_cpus()
-    for name, host in topology.hosts.items():
-        if missing := set(host.cores or ()) - allowed:
-            raise SetupError(
-                f"Host {name!r} asks for the cores {sorted(missing)}, which this process may not use.",
-                f"Choose its `cores` from {sorted(allowed)}.",
-            )
 
 
 def _allow_many_connections() -> None:

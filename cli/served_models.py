@@ -7,22 +7,19 @@ import argparse
 from pathlib import Path
 from typing import Any, NoReturn
 
-from msgspec.structs import replace
-
-from greenroom.cli.flags import add_loading_arguments, integer, worker_options
+from greenroom.cli.flags import add_loading_arguments, flag_name, integer, worker_options
 from greenroom.cli.hub import find_checkpoint
 from greenroom.cli.kv_flags import (
     KV_FLAGS,
     add_kv_arguments,
-    check_kv_flags,
     disk_folder,
     event_options,
     session_options,
     tier_options,
 )
+from greenroom.cli.routing_flags import HANDOFF_FLAGS, add_routing_arguments, routing_options
 from greenroom.spec.chat_formats import REASONING_PARSERS, TOOL_PARSERS
 from greenroom.spec.errors import SetupError
-from greenroom.spec.machine import may_have_gpu
 from greenroom.spec.options import (
     CPU_STEP_TOKENS,
     GPU_STEP_TOKENS,
@@ -31,7 +28,6 @@ from greenroom.spec.options import (
     BatchOptions,
     ChatOptions,
     ServedModel,
-    WorkerOptions,
 )
 from greenroom.spec.text_files import read_text
 from greenroom.spec.toml_files import check_keys
@@ -47,6 +43,7 @@ _FOR_GENERATION = (
     "kv_cache_size",
     "block_size",
     *KV_FLAGS,
+    *HANDOFF_FLAGS,
 )
 _LISTS = ("api_key", "served_model_name", "allowed_origins")  # the flags that take several words
 
@@ -88,6 +85,7 @@ def add_served_model_arguments(parser: argparse.ArgumentParser) -> None:
         help="auto: suffix decoding, if the topology has a drafter (default: %(default)s)",
     )
     add_kv_arguments(parser)
+    add_routing_arguments(parser)
 
 
 class _TableParser(argparse.ArgumentParser):
@@ -126,7 +124,7 @@ class _TableParser(argparse.ArgumentParser):
     def changed(self, flags: argparse.Namespace, keys: tuple[str, ...] = ()) -> str | None:
         """A flag that does not have its default, if there is one."""
         found = (key for key in keys or self.defaults if getattr(flags, key) != self.defaults[key])
-        return next((f"--{key.replace('_', '-')}" for key in found), None)
+        return next(map(flag_name, found), None)
 
 
 def _beside(folder: Path, name: str) -> str:
@@ -138,7 +136,7 @@ def _beside(folder: Path, name: str) -> str:
 
 
 def model_flags(arguments: argparse.Namespace, topology: Topology) -> dict[str, argparse.Namespace]:
-    """Each model's flags, checked as far as they can be before a download."""
+    """Each model's flags, by its name in the topology."""
     parser, models = _TableParser(), {}
     if arguments.model is not None:
         arguments.served_model_name = arguments.served_model_name or [arguments.model]
@@ -146,7 +144,7 @@ def model_flags(arguments: argparse.Namespace, topology: Topology) -> dict[str, 
     elif not topology.models or topology.serving(MAIN_MODEL, *MODEL_KINDS):
         cure = "Name one, or use a topology whose actors all serve [models.NAME] tables."
         if greedy := next((key for key in _LISTS if len(getattr(arguments, key) or ()) > 1), None):
-            cure = f"Put it first: --{greedy.replace('_', '-')} takes every word that follows it."
+            cure = f"Put it first: {flag_name(greedy)} takes every word that follows it."
         raise SetupError("No MODEL is given.", cure)
     elif flag := parser.changed(arguments):
         raise SetupError(f"{flag} describes MODEL, and none is given.", "Put it in a [models.NAME] table.")
@@ -158,51 +156,17 @@ def model_flags(arguments: argparse.Namespace, topology: Topology) -> dict[str, 
     names = [name for flags in models.values() for name in set(flags.served_model_name)]
     if twice := next((name for name in names if names.count(name) > 1), None):
         raise SetupError(f"Two models are both named {twice!r}.", "Change one's served_model_name.")
-    for name, flags in models.items():
-        if flags.speculative == "suffix" and not topology.placing(name, True).serving(name, "drafter"):
-            raise SetupError(
-                "--speculative suffix needs a drafter.", "Add an actor of that kind to the topology."
-            )
-        check_kv_flags(flags)
-        if topology.serving(name, "offloader") and not tier_options(flags).any:
-            raise SetupError(
-                f"The topology gives {flags.model} an offloader, but it has no KV tier.",
-                "Add --kv-ram-size, --kv-disk-dir or --kv-remote, or remove that actor.",
-            )
-        placed = topology.device_of(name)
-        if placed and flags.device not in (None, placed):
-            raise SetupError(
-                f"{flags.model} is given the device {flags.device}, but its worker's host has {placed}.",
-                "Name it in one place.",
-            )
-        flags.device = placed or flags.device
+    for flags in models.values():
         if flags.chat_template is not None and "{" not in flags.chat_template:
             flags.chat_template = read_text(Path(flags.chat_template))
     return models
 
 
-def served_models(all_flags: dict[str, argparse.Namespace]) -> dict[str, ServedModel]:
-    """Downloads those that are not here yet."""
-    models = {name: _served_model(flags) for name, flags in all_flags.items()}
-    devices = [
-        _likely_device(model.worker) for model in models.values() if model.checkpoint.task == "generate"
-    ]
-
-    def sharing(model: ServedModel) -> ServedModel:
-        share = 1 / max(1, devices.count(_likely_device(model.worker)))
-        return replace(model, worker=replace(model.worker, memory_share=share))
-
-    return {name: sharing(model) for name, model in models.items()}
-
-
-def _likely_device(worker: WorkerOptions) -> str:
-    return worker.device or ("cuda:0" if worker.backend in (None, "triton") and may_have_gpu() else "cpu")
-
-
-def _served_model(flags: argparse.Namespace) -> ServedModel:
+def served_model(flags: argparse.Namespace, for_generation: str | None) -> ServedModel:
+    """May download it. `for_generation` is a part of its topology that no encoder can use."""
     checkpoint = find_checkpoint(flags.model, flags.revision)
     if checkpoint.task != "generate":
-        idle = (
+        idle = for_generation or (
             "--speculative"
             if flags.speculative == "suffix"
             else _TableParser().changed(flags, _FOR_GENERATION)
@@ -224,4 +188,5 @@ def _served_model(flags: argparse.Namespace) -> ServedModel:
         tiers=tier_options(flags),
         sessions=session_options(flags),
         kv_events=event_options(flags),
+        routing=routing_options(flags),
     )

@@ -89,10 +89,10 @@ def allowed_cpus() -> set[int]:
     return set(range(os.cpu_count() or 1))
 
 
-def usable_cores(root: Path = Path("/")) -> int:
+def usable_cores(root: Path = Path("/"), among: set[int] | None = None) -> int:
     """Physical cores, since a second thread on a core adds no arithmetic, within any CPU quota."""
     cores = set()
-    for cpu in allowed_cpus():
+    for cpu in among or allowed_cpus():
         try:
             cores.add((root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list").read_text())
         except OSError:

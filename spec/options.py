@@ -54,7 +54,7 @@ class WorkerOptions(msgspec.Struct, frozen=True, kw_only=True):
     max_model_len: int | None = None
     weight_cache: str = "off"  # one of WEIGHT_CACHE_MODES
     weight_cache_bytes: int = 20 * 10**9
-    memory_share: float = 1.0  # of the default KV cache or GPU budget, which a device's models divide
+    memory_share: float = 1.0  # of the default KV cache or GPU budget, which a device's engines divide
     exact: bool = False
     enforce_eager: bool = False
     gpu_memory_utilization: float | None = None

@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from greenroom.spec.errors import SetupError, suggest
-from greenroom.spec.topology import Topology, load_topology
+from greenroom.spec.topology import Topology
+from greenroom.spec.topology_file import load_topology
 
 SHIPPED = {path.stem: path for path in sorted(Path(__file__).parent.glob("*.toml"))}
 

@@ -2,25 +2,28 @@ import argparse
 
 import pytest
 
-from greenroom.actors.topologies import find_topology
-from greenroom.cli import serve, served_models
+from greenroom.cli import serve, worker_shares
+from greenroom.cli.deployment import DeploymentPlan
 from greenroom.kernels.choice import choose_backend
 from greenroom.spec.errors import SetupError
 
 
-def models_of(tiny, folder, *tables):
+def deploy(tiny, folder, *tables):
     path = folder / "models.toml"
     path.write_text("".join(f'[models.m{i}]\npath = "{tiny}"\n{table}\n' for i, table in enumerate(tables)))
     serve.add_arguments(parser := argparse.ArgumentParser())
-    flags = served_models.model_flags(parser.parse_args(["--topology", str(path)]), find_topology(str(path)))
-    return list(served_models.served_models(flags).values())
+    return DeploymentPlan(parser.parse_args(["--topology", str(path)])).build()
+
+
+def models_of(tiny, folder, *tables):
+    return list(deploy(tiny, folder, *tables).models.values())
 
 
 @pytest.mark.parametrize(("gpu", "shares"), [(True, [1, 1, 1 / 2, 1 / 2]), (False, [1 / 3, 1, 1 / 3, 1 / 3])])
 def test_only_the_models_of_one_device_divide_its_memory(tiny, tmp_path, monkeypatch, gpu, shares):
-    monkeypatch.setattr(served_models, "may_have_gpu", lambda: gpu)
-    models = models_of(tiny, tmp_path, "", 'device = "cuda:1"', 'device = "cpu"', 'backend = "reference"')
-    assert [model.worker.memory_share for model in models] == shares
+    monkeypatch.setattr(worker_shares, "may_have_gpu", lambda: gpu)
+    deployment = deploy(tiny, tmp_path, "", 'device = "cuda:1"', 'device = "cpu"', 'backend = "reference"')
+    assert [worker.memory_share for worker in deployment.workers.values()] == shares
 
 
 def test_a_table_takes_the_kv_flags_and_its_folder_is_beside_the_file(tiny, tmp_path):

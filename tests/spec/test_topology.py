@@ -5,7 +5,8 @@ import pytest
 
 from greenroom.actors.topologies import SHIPPED
 from greenroom.spec.errors import SetupError
-from greenroom.spec.topology import HostSpec, Supervision, load_topology
+from greenroom.spec.topology import HostSpec, Supervision
+from greenroom.spec.topology_file import load_topology
 
 TEXT = """version = 1
 # Café
@@ -86,7 +87,7 @@ def test_a_mistake_is_named_with_its_file(tmp_path, old, new, expected):
 )
 def test_a_worker_has_its_hosts_device(tmp_path, text, device):
     topology = load(tmp_path, TEXT.replace("cores = [0, 1]", f'device = "{text}"'))
-    assert (topology.device_of(""), topology.device_of("other")) == (device, None)
+    assert topology.host_of("big").device == device
 
 
 def test_only_the_scheduler_and_worker_restart_together():

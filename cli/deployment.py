@@ -1,0 +1,119 @@
+"""From a command line and its topology to the `Deployment` of one machine."""
+
+import argparse
+
+from greenroom.actors.topologies import find_topology
+from greenroom.cli.gateway_flags import access_options, queue_limits, telemetry
+from greenroom.cli.kv_flags import check_kv_flags, tier_options
+from greenroom.cli.routing_flags import check_routing_flags
+from greenroom.cli.served_models import model_flags, served_model
+from greenroom.cli.worker_shares import share_out
+from greenroom.spec.errors import SetupError, suggest
+from greenroom.spec.machine import allowed_cpus, free_memory
+from greenroom.spec.options import Deployment
+from greenroom.spec.topology import MODEL_KINDS, Topology
+
+_RAM_TIER_SHARE = 0.25  # of the free memory. The engines' caches take half
+
+
+class DeploymentPlan:
+    """Makes the quick checks at once, since `build` may download for minutes."""
+
+    def __init__(
+        self, arguments: argparse.Namespace, node: str = "", link_key_file: str | None = None
+    ) -> None:
+        self.topology = topology = find_topology(arguments.topology)
+        _check_node(topology, node)
+        _check_cores(topology, node)
+        self._node = node
+        self._link_key_file = link_key_file
+        self._flags = {
+            name: flags
+            for name, flags in model_flags(arguments, topology).items()
+            if topology.node_of(topology.gateway) == node or topology.on_node(node, name, *MODEL_KINDS)
+        }
+        # An offloader that the file places is there to keep blocks, so it needs no flag to do so.
+        self._tierless = [
+            name
+            for name, flags in self._flags.items()
+            if topology.serving(name, "offloader") and not tier_options(flags).any
+        ]
+        self._give_ram_tiers()
+        for name, flags in self._flags.items():
+            _check_placement(flags, topology, name, node)
+            check_kv_flags(flags)
+            check_routing_flags(flags, topology, name)
+        self._access, self._telemetry = access_options(arguments), telemetry(arguments)
+        self._limits = queue_limits(arguments)
+
+    def _give_ram_tiers(self) -> None:
+        count = sum(len(self.topology.on_node(self._node, name, "offloader")) for name in self._tierless)
+        for name in self._tierless:
+            if not (flags := self._flags[name]).enable_prefix_caching:
+                raise SetupError(
+                    f"The topology gives {flags.model} an offloader, which needs prefix caching.",
+                    "Leave out --no-enable-prefix-caching, or remove that actor.",
+                )
+            flags.kv_ram_size = int(free_memory() * _RAM_TIER_SHARE / max(1, count))
+
+    def build(self) -> Deployment:
+        topology, models = self.topology, {}
+        for name, flags in self._flags.items():
+            models[name] = model = served_model(flags, _needs_generation(topology, name))
+            topology = topology.placing(name, model.checkpoint.task == "generate")
+            topology = topology.with_offloader(name, self._node) if model.tiers.any else topology
+        return Deployment(
+            topology=topology,
+            models=models,
+            access=self._access,
+            limits=self._limits,
+            telemetry=self._telemetry,
+            workers=share_out(topology, models, self._node),
+            node=self._node,
+            link_key_file=self._link_key_file,
+        )
+
+
+def _check_node(topology: Topology, node: str) -> None:
+    if node and not topology.nodes:
+        raise SetupError("The topology has no nodes.", "Run it with `greenroom serve --topology`.")
+    if topology.nodes and not node:
+        raise SetupError("The topology has nodes.", "Run each with `greenroom node TOPOLOGY --name NAME`.")
+    if node and node not in topology.nodes:
+        raise SetupError(f"The topology has no node {node!r}.", suggest(node, topology.nodes))
+
+
+def _check_cores(topology: Topology, node: str) -> None:
+    allowed = allowed_cpus()
+    for name, host in topology.hosts.items():
+        if host.node == node and (missing := set(host.cores or ()) - allowed):
+            raise SetupError(
+                f"Host {name!r} asks for the cores {sorted(missing)}, which this process may not use.",
+                f"Choose its `cores` from {sorted(allowed)}.",
+            )
+
+
+def _check_placement(flags: argparse.Namespace, topology: Topology, model: str, node: str) -> None:
+    placed = topology.placing(model, True)
+    if (
+        flags.speculative == "suffix"
+        and placed.serving(model, "worker")
+        and not placed.serving(model, "drafter")
+    ):
+        raise SetupError(
+            "--speculative suffix needs a drafter.", "Add an actor of that kind to the topology."
+        )
+    for worker in topology.on_node(node, model, "worker"):
+        if (device := topology.host_of(worker).device) and flags.device not in (None, device):
+            raise SetupError(
+                f"{flags.model} is given the device {flags.device}, but its worker's host has {device}.",
+                "Name it in one place.",
+            )
+
+
+def _needs_generation(topology: Topology, model: str) -> str | None:
+    """What the topology gives the model that an encoder has no use for."""
+    if topology.serving(model, "offloader"):
+        return "The topology's offloader"
+    split = (name for name, spec in topology.engines.items() if spec.model == model and spec.role != "both")
+    return next((f"`role` in [engines.{name}]" for name in split), None)

@@ -1,0 +1,113 @@
+"""Reads a topology's TOML file, and fills in the hosts and actors that it may leave out."""
+
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from greenroom.spec.errors import SetupError
+from greenroom.spec.machine import parse_device
+from greenroom.spec.toml_files import Table, check_keys, check_version, convert_table, named_tables, read_toml
+from greenroom.spec.topology import (
+    ENGINE_KINDS,
+    MAIN_MODEL,
+    RESTART_TOGETHER,
+    SUPERVISOR,
+    ActorSpec,
+    EngineSpec,
+    HostSpec,
+    NodeSpec,
+    Supervision,
+    Topology,
+    automatic_name,
+)
+from greenroom.spec.topology_checks import check_names, check_structure
+from greenroom.spec.topology_node_checks import check_nodes
+
+TOPOLOGY_VERSION = 1
+
+
+def load_topology(path: Path) -> Topology:
+    raw = read_toml(path, "topology")
+    try:
+        declared = _parse(raw)
+        check_names(declared)
+        topology = _with_fronts(_with_engines(declared))
+        check_nodes(topology)
+        check_structure(topology)
+    except SetupError as error:
+        raise SetupError(f"In the topology {path}: {error}") from None
+    return topology
+
+
+def _parse(raw: dict[str, Any]) -> Topology:
+    check_keys(raw, ("version", *Topology.__struct_fields__), "the top level")
+    check_version(raw, TOPOLOGY_VERSION)
+    models, nodes = _optional(raw, "models"), _specs(raw, "nodes", NodeSpec)
+    engines = _specs(raw, "engines", EngineSpec)
+    if "actors" not in raw and not nodes and (engines or (models and "hosts" not in raw)):
+        front = {"hosts": {"front": {}} | _optional(raw, "hosts"), "actors": {"gateway": {"host": "front"}}}
+        raw = raw | front
+    hosts = {name: _host(name, table) for name, table in _named(raw, "hosts").items()}
+    actors = {name: _actor(name, table, engines) for name, table in _named(raw, "actors").items()}
+    supervision = convert_table(raw.get("supervision", {}), Supervision, "[supervision]")
+    if not isinstance(mixed := raw.get("mixed_numerics", False), bool):
+        raise SetupError("`mixed_numerics` must be true or false, without quotes.", "Correct that key.")
+    return Topology(hosts, actors, supervision, models, nodes, engines, mixed)
+
+
+def _named(raw: dict[str, Any], section: str) -> dict[str, dict[str, Any]]:
+    tables = named_tables(raw, section)
+    if SUPERVISOR in tables:
+        raise SetupError(f"{SUPERVISOR!r} cannot be a name under [{section}].", "Choose another.")
+    return tables
+
+
+def _optional(raw: dict[str, Any], section: str) -> dict[str, dict[str, Any]]:
+    return _named(raw, section) if section in raw else {}
+
+
+def _specs(raw: dict[str, Any], section: str, kind: type[Table]) -> dict[str, Table]:
+    tables = _optional(raw, section)
+    return {name: convert_table(table, kind, f"[{section}.{name}]") for name, table in tables.items()}
+
+
+def _host(name: str, table: dict[str, Any]) -> HostSpec:
+    host = convert_table(table, HostSpec, f"[hosts.{name}]")
+    try:
+        return host if host.device is None else replace(host, device=parse_device(host.device))
+    except ValueError as error:
+        raise SetupError(f"`device` in [hosts.{name}]: {error}.", "Correct that key.") from None
+
+
+def _actor(name: str, table: dict[str, Any], engines: dict[str, EngineSpec]) -> ActorSpec:
+    actor = convert_table({"kind": name} | table, ActorSpec, f"[actors.{name}]")
+    if "model" not in table and actor.engine in engines:
+        return replace(actor, model=engines[actor.engine].model)
+    return actor
+
+
+def _with_engines(topology: Topology) -> Topology:
+    """An engine whose actors are not declared gets them, on the host that it names or on its namesake."""
+    hosts, actors = dict(topology.hosts), dict(topology.actors)
+    for name, engine in topology.engines.items():
+        if not any(actor.engine == name and actor.kind in ENGINE_KINDS for actor in actors.values()):
+            hosts.setdefault(host := engine.host or name, HostSpec())
+            kinds = RESTART_TOGETHER if engine.role == "prefill" else ENGINE_KINDS
+            actors |= {f"{name}.{kind}": ActorSpec(kind, host, engine.model, name) for kind in kinds}
+        elif engine.host is not None:
+            raise SetupError(
+                f"`host` in [engines.{name}] does nothing, since [actors] places that engine's actors.",
+                "Remove that key, or those actors.",
+            )
+    return replace(topology, hosts=hosts, actors=actors)
+
+
+def _with_fronts(topology: Topology) -> Topology:
+    """Engines get a tokenizer and router beside the gateway, unless nodes must agree on their names."""
+    gateways, actors = topology.serving(MAIN_MODEL, "gateway"), dict(topology.actors)
+    for model in dict.fromkeys(engine.model for engine in topology.engines.values()):
+        if gateways and not topology.nodes and not topology.serving(model, "tokenizer", "router"):
+            for kind in ("tokenizer", "router"):
+                actors[automatic_name(model, kind)] = ActorSpec(kind, actors[gateways[0]].host, model)
+    return replace(topology, actors=actors)

@@ -1,0 +1,124 @@
+import argparse
+import re
+
+import pytest
+
+from greenroom.cli import deployment, serve, worker_shares
+from greenroom.spec.errors import SetupError
+from greenroom.spec.options import RoutingOptions
+from support.topologies import JOINING, TWO_NODES
+
+MB = 10**6
+
+
+@pytest.fixture
+def deploy(tiny, tmp_path, monkeypatch):
+    """On a machine of 7 cores, 40 MB free and no GPU. `topology` is a name, or a file's text."""
+    for module in (deployment, worker_shares):
+        monkeypatch.setattr(module, "allowed_cpus", lambda: set(range(7)))
+    monkeypatch.setattr(worker_shares, "usable_cores", lambda among: len(among) or 7)
+    monkeypatch.setattr(worker_shares, "may_have_gpu", lambda: False)
+    monkeypatch.setattr(deployment, "free_memory", lambda: 40 * MB)
+
+    def deploy(topology, *flags, node="", model=tiny):
+        if "\n" in topology:
+            (path := tmp_path / "mine.toml").write_text(topology)
+            topology = path
+        serve.add_arguments(parser := argparse.ArgumentParser())
+        arguments = parser.parse_args([str(model), "--topology", str(topology), *flags])
+        return deployment.DeploymentPlan(arguments, node).build()
+
+    return deploy
+
+
+def shares(deployment):
+    return [(worker.device, worker.threads, worker.memory_share) for worker in deployment.workers.values()]
+
+
+def test_engines_divide_a_machines_cores_and_memory(deploy):
+    assert shares(deploy("default")) == [(None, 7, 1)]
+    assert shares(deploy("pd")) == [(None, 4, 0.5), (None, 3, 0.5)]
+    assert shares(deploy("replicas", "--threads", "5")) == [(None, 5, 0.5)] * 2
+
+
+def test_engines_without_cores_divide_those_that_are_left(deploy):
+    text = '[hosts.a]\ncores = [0, 1, 2]\n[engines]\na = {}\nb = {}\nc = {}\nd = { host = "a" }'
+    assert [threads for _, threads, _ in shares(deploy(text))] == [2, 2, 2, 1]
+
+
+def test_each_engine_has_its_hosts_device_and_only_a_gpu_has_the_gpu_flags(deploy):
+    hosts = '[hosts]\na.device = "cuda"\nb.device = "cuda:1"\nc.device = "cpu"\n'
+    text = f'mixed_numerics = true\n{hosts}[engines]\na = {{}}\nb = {{}}\nc = {{}}\nd = {{ host = "b" }}'
+    built = deploy(text, "--enforce-eager")
+    assert shares(built) == [("cuda:0", None, 1), ("cuda:1", None, 0.5), ("cpu", 7, 1), ("cuda:1", None, 0.5)]
+    assert [worker.enforce_eager for worker in built.workers.values()] == [True, True, False, True]
+
+
+def test_a_node_shares_out_its_own_machine_only(deploy):
+    text = TWO_NODES.replace("kv_port", "cores = [99]\nkv_port")
+    built = deploy(text, node="one")
+    assert (built.node, list(built.workers), shares(built)) == ("one", ["a.worker"], [(None, 7, 1)])
+    with pytest.raises(SetupError, match=r"cores \[99\]"):
+        deploy(text, node="two")
+
+
+def test_each_node_with_an_engine_gets_an_offloader_of_its_own(deploy):
+    for node, scheduler in (("one", "a.scheduler"), ("two", "b.scheduler")):
+        topology = deploy(TWO_NODES, "--kv-ram-size", "1MB", node=node).topology
+        assert topology.serving("", "offloader") == [f"_.offloader.{node}"]
+        assert topology.node_of(topology.offloader_of(scheduler)) == node
+    assert not deploy(JOINING, "--kv-ram-size", "1MB", node="one").topology.serving("", "offloader")
+    assert deploy("replicas", "--kv-ram-size", "1MB").topology.serving("", "offloader") == ["_.offloader"]
+
+
+def test_a_placed_offloader_has_a_ram_tier_unless_a_flag_gives_it_another(deploy, tmp_path):
+    assert deploy("pcd", "--kv-read-timeout", "3").models[""].tiers.ram_bytes == 10 * MB
+    assert deploy("pcd", "--kv-disk-dir", str(tmp_path / "kv")).models[""].tiers.ram_bytes == 0
+    assert not deploy("pd").models[""].tiers.any
+
+
+def test_a_node_needs_no_model_that_it_has_no_actor_of(deploy):
+    built = deploy(TWO_NODES + '[models.other]\npath = "/no/such/model"', node="two")
+    assert list(built.models) == [""]
+
+
+def test_the_routing_flags_reach_the_model(deploy):
+    assert deploy("pd").models[""].routing == RoutingOptions()
+    flags = ("--routing", "round-robin", "--ttft-target", "5", "--itl-target", "0.25")
+    assert deploy("pd", *flags).models[""].routing == RoutingOptions(
+        policy="round-robin", ttft_target_s=5, itl_target_s=0.25
+    )
+    assert deploy(JOINING, "--disaggregate", "always", node="one").models[""].routing.disaggregate == "always"
+
+
+@pytest.mark.parametrize(
+    ("topology", "flags", "expected"),
+    [
+        ("default", "--disaggregate always", "--disaggregate needs several engines"),
+        ("split", "--routing round-robin", "--routing needs several engines"),
+        ("default", "--kv-transfer nixl", "--kv-transfer needs several engines"),
+        ("replicas", "--disaggregate always", 'needs an engine with role = "prefill"'),
+        ("replicas", "--itl-target 1", 'needs an engine with role = "prefill"'),
+        ("pd", "--disaggregate never --ttft-target 1", "--ttft-target is only for --disaggregate auto"),
+        ("pd", "--no-enable-prefix-caching", '"prefill" needs prefix caching'),
+        ("pcd", "--no-enable-prefix-caching", "an offloader, which needs prefix caching"),
+        ("replicas", "--kv-events ipc://events", "--kv-events describes one engine"),
+    ],
+)
+def test_a_flag_that_cannot_work_is_refused(deploy, topology, flags, expected):
+    with pytest.raises(SetupError, match=re.escape(expected)):
+        deploy(topology, *flags.split())
+
+
+@pytest.mark.parametrize(
+    ("topology", "node", "expected"),
+    [
+        (TWO_NODES, "", "greenroom node"),
+        (TWO_NODES, "twoo", "Did you mean 'two'?"),
+        ("pd", "one", "no nodes"),
+    ],
+    ids=["none", "misspelt", "needless"],
+)
+def test_a_wrong_node_is_refused(deploy, topology, node, expected):
+    with pytest.raises(SetupError, match=re.escape(expected)):
+        deploy(topology, node=node)
