@@ -8,7 +8,7 @@ from greenroom.transport.actor import Actor, Runtime
 ACTOR_CLASSES = {
     "gateway": "greenroom.gateway.actor:Gateway",
     "tokenizer": "greenroom.actors.tokenizer.actor:TokenizerActor",
-    "router": "greenroom.actors.router:Router",
+    "router": "greenroom.actors.router.actor:Router",
     "scheduler": "greenroom.actors.scheduler.actor:SchedulerActor",
     "drafter": "greenroom.actors.drafter.actor:DrafterActor",
     "offloader": "greenroom.actors.offloader.actor:Offloader",

@@ -16,3 +16,11 @@ def scope_key(model_key: BlockKey, tenant: str, salt: str) -> BlockKey:
 
 def block_key(parent: BlockKey, token_ids: list[int]) -> BlockKey:
     return blake3(parent + _TOKENS + array("i", token_ids).tobytes()).digest()
+
+
+def chain(root: BlockKey, token_ids: list[int], block_size: int) -> list[BlockKey]:
+    """The keys of the whole blocks of a sequence that begins a scope."""
+    keys = [root]
+    for end in range(block_size, len(token_ids) + 1, block_size):
+        keys.append(block_key(keys[-1], token_ids[end - block_size : end]))
+    return keys[1:]

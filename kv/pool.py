@@ -29,6 +29,10 @@ class BlockPool:
     def num_free(self) -> int:
         return self.num_blocks - len(self._users)
 
+    @property
+    def keys(self) -> Iterable[BlockKey]:
+        return self._block_of.keys()
+
     def find(self, keys: Iterable[BlockKey]) -> list[int]:
         """The blocks of the longest run of known keys."""
         blocks = []

@@ -6,22 +6,27 @@ from functools import partial
 from typing import NamedTuple
 
 from greenroom.actors.scheduler.grammars import Grammars
+from greenroom.actors.scheduler.loans import LoanMessage, Loans
+from greenroom.actors.scheduler.membership import Membership
 from greenroom.actors.scheduler.scheduler import WORTH_A_GAP, Scheduler
 from greenroom.actors.scheduler.speculation import Speculation
 from greenroom.actors.scheduler.tiers import TierMessage, Tiers
-from greenroom.actors.scheduler.transfers import TierLink
+from greenroom.actors.scheduler.transfers import LoanLink, TierLink, halves, numbers
 from greenroom.kv.events import EventLog
+from greenroom.kv.feed import BlockFeed
 from greenroom.spec.options import Deployment
 from greenroom.transport.actor import Actor, PeerDown, PeerUp, Runtime
 from greenroom.transport.messages import (
-    Availability,
-    CacheInfo,
+    Borrow,
     ControlSequence,
     Drafts,
+    Drain,
+    EndLoan,
+    Isolate,
+    ListBlocks,
     GrammarCompiled,
     OpenTiers,
     Output,
-    Outputs,
     StepResult,
     Submit,
     TierChange,
@@ -30,6 +35,7 @@ from greenroom.transport.messages import (
 
 DRAFT_DEADLINE_S = 0.002
 _LEAST_PREFILL_ROWS = 32  # a smaller step's time is mostly the reading of weights
+_LEARNING_RATE = 0.25
 
 
 class Wake:
@@ -57,12 +63,16 @@ class SchedulerActor(Actor):
         self._drafter = next(iter(drafters), None)
         # On this host the drafter answers in this very turn of the mailbox, and needs no deadline.
         self._drafter_is_remote = self._drafter not in topology.actors_on(topology.actors[runtime.name].host)
-        self._offloader = next(iter(topology.peers(runtime.name, "offloader")), None)
-        self._offloader_is_up = False
+        self._offloader = topology.offloader_of(runtime.name)
+        self._peers: set[str] = set()  # those that are up
+        self._lends = topology.has_other_engines(topology.actors[runtime.name].model)
+        self._lease_s = topology.supervision.lease_s
+        self._membership = Membership(runtime, deployment)
         self._model = model
         self._events = EventLog(model.kv_events, model.batch.block_size) if model.kv_events else None
-        self._cache: CacheInfo | None = None
         self._scheduler: Scheduler | None = None
+        self._loans: Loans | None = None
+        self._token_s = 0.0  # for a prompt's token, once that has been measured
         self._grammars = Grammars(partial(self.send, self._worker))
         self._speculation = Speculation()
         self._unreported: list[Output] = []
@@ -72,45 +82,69 @@ class SchedulerActor(Actor):
         self._shapes: deque[Shape] = deque()  # of the steps in flight
 
     def handle(self, message: object) -> None:
+        self._membership.handle(message)
         match message:
             case WorkerReady() if self._scheduler is None:
                 self._start(message)
-            case PeerUp(self._offloader) | PeerDown(self._offloader):
-                self._offloader_is_up = isinstance(message, PeerUp)
-                self._follow_offloader()
-            case PeerUp(self._drafter):
-                self._speculation.restart()
-                self._drafter_is_free = True
-            case PeerDown(self._drafter):
-                self._drafter_is_free = False
+            case PeerUp(name):
+                self._peers.add(name)
+                self._follow(name)
+            case PeerDown(name):
+                self._peers.discard(name)
+                self._follow(name)
+            case Drain() if self._scheduler and self._scheduler.tiers:
+                self._scheduler.tiers.flush(then=self._membership.drained)
+            case Drain():
+                self._membership.drained()
             case _ if self._scheduler is not None:
                 self._serve(self._scheduler, message)
+            case Borrow(borrower, loan):  # the router meant the engine that was here before
+                self.send(borrower, EndLoan(loan))
 
     def _start(self, ready: WorkerReady) -> None:
-        self._cache, model = ready.cache, self._model
+        name, model, tell_worker = self.runtime.name, self._model, partial(self.send, self._worker)
         self._scheduler = scheduler = Scheduler(model.batch, ready.cache, model.sessions, self._events)
-        if self._offloader and ready.staging:
-            link = TierLink(
-                self.runtime.name,
-                partial(self.send, self._worker),
-                partial(self.send, self._offloader),
-                self.post,
-            )
-            opening = OpenTiers(self.runtime.name, ready.staging, ready.cache.model_key)
-            scheduler.tiers = Tiers(link, scheduler.cache, opening, model.tiers.read_timeout_s)
-            self._follow_offloader()
-        self.send(self._router, Availability(self._cache))
+        if staging := ready.staging:
+            tier_slots = loan_slots = range(staging.num_slots)
+            if model.tiers.any and self._lends:
+                tier_slots, loan_slots = halves(tier_slots)
+            next_number = numbers()
+            if model.tiers.any and self._offloader:
+                tell_offloader = partial(self.send, self._offloader)
+                link = TierLink(name, tell_worker, tell_offloader, self.post, scheduler.tally, next_number)
+                opening = OpenTiers(name, staging, ready.cache.model_key)
+                timeout_s = model.tiers.read_timeout_s
+                scheduler.tiers = Tiers(link, scheduler.cache, opening, tier_slots, timeout_s)
+                self._follow(self._offloader)
+            if self._lends and model.batch.enable_prefix_caching:
+                way = LoanLink(name, tell_worker, self.send, self.post, scheduler.tally, next_number, self._peers)
+                self._loans = Loans(way, scheduler, ready.cache, staging, loan_slots, self._lease_s)
+        self._membership.join(ready.cache, bool(self._loans), self._offloader if scheduler.tiers else None)
 
-    def _follow_offloader(self) -> None:
-        if self._scheduler and (tiers := self._scheduler.tiers):
-            (tiers.offloader_up if self._offloader_is_up else tiers.offloader_down)()
+    def _follow(self, peer: str) -> None:
+        """Acts on the news that it is up, or that it is gone."""
+        is_up, scheduler = peer in self._peers, self._scheduler
+        if peer == self._drafter:
+            self._speculation.restart()
+            self._drafter_is_free = is_up
+        elif scheduler and scheduler.tiers and peer == self._offloader:
+            (scheduler.tiers.offloader_up if is_up else scheduler.tiers.offloader_down)()
+            self._wake()
+        elif scheduler and not is_up:
+            if peer == self._router:
+                scheduler.abort_all()
+                scheduler.cache.feed = None
+            if self._loans:
+                self._loans.peer_down(peer)
             self._wake()
 
     def _learn(self, scheduler: Scheduler, shape: Shape, seconds: float) -> None:
         if shape.may_have_drafts:
             self._speculation.cost.observe(shape.sequences, shape.rows, seconds)
-        elif scheduler.tiers and shape.rows - shape.sequences >= _LEAST_PREFILL_ROWS:
-            scheduler.tiers.observe_prefill(shape.rows, seconds)
+        elif shape.rows - shape.sequences >= _LEAST_PREFILL_ROWS:
+            self._token_s += (seconds / shape.rows - self._token_s) * (_LEARNING_RATE if self._token_s else 1)
+            if scheduler.tiers:
+                scheduler.tiers.fetcher.recompute_s = self._token_s * scheduler.cache.block_size
 
     def _serve(self, scheduler: Scheduler, message: object) -> None:
         match message:
@@ -145,16 +179,20 @@ class SchedulerActor(Actor):
             case Wake():
                 self._waking = False
                 self._advance(scheduler)
-            case PeerUp(self._router):
-                self.send(self._router, Availability(self._cache))
-            case PeerDown(self._router):
-                scheduler.abort_all()
+            case Isolate(sequence_id):
+                scheduler.isolate(sequence_id)
+                if self._loans:
+                    self._loans.lender.pause(sequence_id is not None)
                 self._wake()
+            case ListBlocks():
+                scheduler.cache.follow(BlockFeed(self.runtime.name, partial(self.send, self._router)))
             case TierChange(tier, stored, removed) if self._events:
                 self._events.tier_changed(tier, stored, removed)
                 self._events.flush()
-            case _ if scheduler.tiers and isinstance(message, TierMessage):
-                if scheduler.tiers.handle(message):
+            case _:  # both take a BlocksMoved, and each knows its own by the number
+                if scheduler.tiers and isinstance(message, TierMessage) and scheduler.tiers.handle(message):
+                    self._wake()
+                if self._loans and isinstance(message, LoanMessage) and self._loans.handle(message):
                     self._wake()
 
     def _wake(self) -> None:
@@ -186,7 +224,10 @@ class SchedulerActor(Actor):
                 self._shapes.append(Shape(len(step.spans), rows, decodes))
                 if not scheduler.busy:
                     self._wake()  # to queue another behind it
+        if self._loans:
+            self._loans.lender.go_on()
+            scheduler.tally["num_leases"] = self._loans.num_leases
+        scheduler.tally["token_s"] = self._token_s
+        scheduler.cache.flush_events()  # before the outputs, which may prompt the next request
         outputs, self._unreported = self._unreported, []
-        self.send(self._router, Outputs(outputs, scheduler.take_stats()))
-        if self._events:
-            self._events.flush()
+        self._membership.report(outputs, scheduler.take_stats(), scheduler.has_steps_in_flight)

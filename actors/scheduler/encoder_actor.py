@@ -2,15 +2,15 @@
 
 from greenroom.actors.scheduler.actor import Wake
 from greenroom.actors.scheduler.encoder_queue import EncoderQueue
+from greenroom.actors.scheduler.membership import Membership
 from greenroom.spec.options import Deployment
-from greenroom.transport.actor import Actor, PeerDown, PeerUp, Runtime
+from greenroom.transport.actor import Actor, PeerDown, Runtime
 from greenroom.transport.messages import (
-    Availability,
-    CacheInfo,
     ControlSequence,
+    Drain,
     EncodeResult,
+    Isolate,
     Output,
-    Outputs,
     Submit,
     WorkerReady,
 )
@@ -23,20 +23,15 @@ class EncoderSchedulerActor(Actor):
         self._worker = deployment.topology.peer(runtime.name, "worker")
         self._options = deployment.model_of(runtime.name).batch
         self._queue = EncoderQueue(self._options)
-        self._limits: CacheInfo | None = None
+        self._membership = Membership(runtime, deployment)
         self._waking = False
 
     def handle(self, message: object) -> None:
+        self._membership.handle(message)
         match message:
-            case WorkerReady() if self._limits is None:
-                self._limits = message.cache
-                self._queue = EncoderQueue(self._options.or_step_tokens(self._limits.default_step_tokens))
-                self.send(self._router, Availability(self._limits))
-            case _ if self._limits is not None:
-                self._serve(message)
-
-    def _serve(self, message: object) -> None:
-        match message:
+            case WorkerReady(limits) if not self._membership.has_joined:
+                self._queue = EncoderQueue(self._options.or_step_tokens(limits.default_step_tokens))
+                self._membership.join(limits)
             case EncodeResult():
                 self._advance(self._queue.confirm(message))
             case Submit():
@@ -48,8 +43,11 @@ class EncoderSchedulerActor(Actor):
             case Wake():
                 self._waking = False
                 self._advance([])
-            case PeerUp(self._router):
-                self.send(self._router, Availability(self._limits))
+            case Isolate(sequence_id):
+                self._queue.isolate(sequence_id)
+                self._wake()
+            case Drain():
+                self._membership.drained()
             case PeerDown(self._router):
                 self._queue.abort_all()
 
@@ -61,4 +59,4 @@ class EncoderSchedulerActor(Actor):
     def _advance(self, outputs: list[Output]) -> None:
         if step := self._queue.schedule():
             self.send(self._worker, step)
-        self.send(self._router, Outputs(outputs, self._queue.take_stats()))
+        self._membership.report(outputs, self._queue.take_stats(), self._queue.has_steps_in_flight)

@@ -33,9 +33,14 @@ class EncoderQueue:
         self._held: dict[int, Queued] = {}
         self._places: list[tuple[int, int, int]] = []  # a heap. Those not waiting go as they surface
         self._running: list[Queued] = []
+        self._on_trial: int | None = None  # the one sequence that may run
         self._scheduled_at = 0.0
         self._steps = 0
         self._model_s = 0.0
+
+    @property
+    def has_steps_in_flight(self) -> bool:
+        return bool(self._running)
 
     def submit(self, submit: Submit) -> None:
         place = (submit.priority, next(self._arrivals), submit.sequence_id)
@@ -49,7 +54,11 @@ class EncoderQueue:
         elif queued and action == "hold":
             self._held[sequence_id] = queued
 
+    def isolate(self, sequence_id: int | None) -> None:
+        self._on_trial = sequence_id
+
     def abort_all(self) -> None:
+        self._on_trial = None
         self._waiting.clear()
         self._held.clear()
         self._places.clear()
@@ -60,8 +69,9 @@ class EncoderQueue:
             return None
         sequences: list[tuple[list[int], int | None]] = []
         room, self._scheduled_at = self._options.max_num_batched_tokens, time.monotonic()
-        while self._places and len(sequences) < self._options.max_num_seqs:
-            if queued := self._waiting.get(self._places[0][-1]):
+        places = self._places if self._on_trial is None else [(0, 0, self._on_trial)]
+        while places and len(sequences) < self._options.max_num_seqs:
+            if queued := self._waiting.get(places[0][-1]):
                 submit = queued.submit
                 room -= len(submit.token_ids)
                 if room < 0 and sequences:
@@ -69,7 +79,7 @@ class EncoderQueue:
                 del self._waiting[submit.sequence_id]
                 self._running.append(queued)
                 sequences.append((submit.token_ids, submit.second_segment))
-            heapq.heappop(self._places)
+            heapq.heappop(places)
         return EncodeStep(sequences) if sequences else None
 
     def confirm(self, result: EncodeResult) -> list[Output]:

@@ -40,7 +40,9 @@ class Grammars:
         is_new = key not in self._entries
         entry = self._entries[key] = Entry(next(self._numbers)) if is_new else self._entries[key]
         self._entries.move_to_end(key)
-        scheduler.submit(new, entry.number, held=not entry.compiled)
+        scheduler.submit(new, entry.number)
+        if not entry.compiled:
+            scheduler.hold(new.sequence_id, "grammar")
         entry.users.append(new.sequence_id)
         if len(entry.users).bit_count() == 1:  # now and then, so that the list stays short at little cost
             entry.in_use(scheduler)
@@ -56,7 +58,10 @@ class Grammars:
         entry.compiled = True
         waited = entry.users if entry.in_use(scheduler) else []
         for id in waited:
-            scheduler.control(id, "resume" if result.error is None else "abort")
+            if result.error is None:
+                scheduler.release(id, "grammar")
+            else:
+                scheduler.control(id, "abort")
         self._tidy(scheduler)
         return [] if result.error is None else [Output(id, 0, [], error=result.error) for id in waited]
 

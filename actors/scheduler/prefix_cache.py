@@ -4,6 +4,8 @@ import time
 
 from greenroom.actors.scheduler.sequence import Sequence
 from greenroom.kv.events import DEVICE, EventLog
+from greenroom.kv.feed import BlockFeed
+from greenroom.kv.keys import BlockKey
 from greenroom.kv.pool import BlockPool
 from greenroom.kv.retention import Retention
 from greenroom.spec.options import SessionOptions
@@ -14,8 +16,8 @@ class PrefixCache:
     def __init__(
         self, cache: CacheInfo, enabled: bool, sessions: SessionOptions, events: EventLog | None
     ) -> None:
-        on_evict = None if events is None else lambda key: events.removed(DEVICE, [key])
-        self.pool = BlockPool(cache.num_blocks, on_evict)
+        self.pool = BlockPool(cache.num_blocks, self._evicted)
+        self.feed: BlockFeed | None = None  # while the router listens
         self.block_size = cache.block_size
         self._enabled = enabled
         self._events = events
@@ -37,6 +39,8 @@ class PrefixCache:
         keys = sequence.keys(first, end, size)
         for block, key in zip(blocks, keys, strict=True):
             self.pool.publish(block, key)
+        if self.feed:
+            self.feed.stored(DEVICE, keys)
         if self._events:
             parent = sequence.keys(first - 1, first, size)[0] if first else None
             self._events.stored(DEVICE, keys, parent, sequence.tokens[first * size : end * size])
@@ -50,3 +54,17 @@ class PrefixCache:
 
     def expire_sessions(self) -> None:
         self._retention.expire(time.monotonic())
+
+    def follow(self, feed: BlockFeed) -> None:
+        self.feed = feed
+        feed.start({DEVICE: self.pool.keys})
+
+    def flush_events(self) -> None:
+        for listener in (self.feed, self._events):
+            if listener:
+                listener.flush()
+
+    def _evicted(self, key: BlockKey) -> None:
+        for listener in (self.feed, self._events):
+            if listener:
+                listener.removed(DEVICE, [key])

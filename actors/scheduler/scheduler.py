@@ -8,8 +8,9 @@ from collections.abc import Mapping
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+from greenroom.actors.scheduler.borrower import Borrower
 from greenroom.actors.scheduler.prefix_cache import PrefixCache
-from greenroom.actors.scheduler.sequence import Sequence
+from greenroom.actors.scheduler.sequence import Hold, Sequence
 from greenroom.actors.scheduler.tiers import Tiers
 from greenroom.kv.events import EventLog
 from greenroom.kv.keys import scope_key
@@ -62,12 +63,15 @@ class Scheduler:
         self.cache = PrefixCache(cache, options.enable_prefix_caching, sessions or SessionOptions(), events)
         self.pool = self.cache.pool
         self.tiers: Tiers | None = None
+        self.borrower: Borrower | None = None
+        self.tally: dict[str, Any] = defaultdict(int)  # fields of the next EngineStats
         self.overlaps = cache.steps_in_flight > 1
         self._options = options = options.or_step_tokens(cache.default_step_tokens)
         self._block_size = cache.block_size
         self._model_key = cache.model_key
         self._sequences: dict[int, Sequence] = {}
-        # Both in order. A sequence that is in neither is held back, for a slow client or for its grammar.
+        self._on_trial: int | None = None  # the one sequence that may run
+        # Both in order. A sequence that is in neither has holds.
         self._running: list[Sequence] = []
         self._waiting: list[Sequence] = []
         self._free_slots = list(range(min(options.max_num_seqs, options.max_num_batched_tokens)))
@@ -76,22 +80,29 @@ class Scheduler:
         self._first_after_idle = 1  # a step's number
         self._in_flight: deque[list[Share]] = deque()
         self._has_drafts_in_flight = False  # whose sequences' next positions are not known
-        self._tally: dict[str, Any] = defaultdict(int)  # the counts of the next EngineStats
 
     @property
     def busy(self) -> bool:
         return len(self._in_flight) > self.overlaps or self._has_drafts_in_flight
+
+    @property
+    def has_steps_in_flight(self) -> bool:
+        return bool(self._in_flight)
 
     def __contains__(self, sequence_id: object) -> bool:
         return sequence_id in self._sequences
 
     def streams(self) -> list[Sequence]:
         """The running sequences, if the next step will only decode. Otherwise nothing."""
-        prompts = any(s.gap > 1 or len(s.tokens) == s.prompt_length for s in self._running)
-        return [] if prompts or (self._waiting and self._free_slots) else self._running
+        running = self._running
+        if self.borrower and (stalled := self.borrower.stalled):
+            running = [sequence for sequence in running if sequence not in stalled]
+        prompts = any(s.gap > 1 or len(s.tokens) == s.prompt_length for s in running)
+        return [] if prompts or (self._waiting and self._free_slots) else running
 
-    def submit(self, new: Submit, grammar: int | None = None, held: bool = False) -> None:
-        length = len(new.token_ids)
+    def submit(self, new: Submit, grammar: int | None = None, is_loan: bool = False) -> None:
+        """A replay is no special case: it has more tokens known, as one that was preempted does."""
+        length = len(new.token_ids) - new.num_generated
         sequence = self._sequences[new.sequence_id] = Sequence(
             id=new.sequence_id,
             tokens=list(new.token_ids),
@@ -105,23 +116,41 @@ class Scheduler:
             grammar=grammar,
             trace=new.trace,
             session=new.session,
-            num_to_score=0 if new.sampling.prompt_logprobs is None else length - 1,
+            source=new.source,
+            is_loan=is_loan,
+            num_to_score=0 if new.sampling.prompt_logprobs is None else length - 1 - new.num_scored,
         )
-        if not held:
+        if self._on_trial in (None, sequence.id):
             insort(self._waiting, sequence, key=_by_order)
+        else:
+            sequence.holds.add("trial")
 
     def control(self, sequence_id: int, action: Action) -> None:
+        if action != "abort":
+            (self.hold if action == "hold" else self.release)(sequence_id, "client")
+        elif sequence := self._sequences.get(sequence_id):
+            self._end(sequence)
+
+    def hold(self, sequence_id: int, reason: Hold) -> None:
         if sequence := self._sequences.get(sequence_id):
-            if action == "abort":
-                self._end(sequence)
-            elif action == "hold":
-                self._withdraw(sequence)
-            elif sequence.slot is None and sequence not in self._waiting:
+            sequence.holds.add(reason)
+            self._withdraw(sequence)
+
+    def release(self, sequence_id: int, reason: Hold) -> None:
+        if (sequence := self._sequences.get(sequence_id)) and reason in sequence.holds:
+            sequence.holds.remove(reason)
+            if not sequence.holds:
                 insort(self._waiting, sequence, key=_by_order)
+
+    def isolate(self, sequence_id: int | None) -> None:
+        self._on_trial = sequence_id
+        for other in self._sequences:
+            (self.release if sequence_id in (None, other) else self.hold)(other, "trial")
 
     def abort_all(self) -> None:
         for sequence_id in list(self._sequences):
             self.control(sequence_id, "abort")
+        self._on_trial = None
 
     def schedule(self, drafts: Mapping[int, list[int]] | None = None) -> Step | None:
         """Goes through running and waiting sequences in one order, giving each what it can.
@@ -148,7 +177,7 @@ class Scheduler:
         while True:
             if admitting and spare_tokens and waiting and self._comes_next(waiting[0], index):
                 # Nothing overtakes a sequence that does not fit, or it might never run.
-                admitting = self._admit(waiting[0], index, step)
+                admitting = self._admit(waiting[0], index)
                 if admitting:
                     streams.discard(running[index])  # it may have been preempted a moment ago
             if index >= len(running):
@@ -167,6 +196,8 @@ class Scheduler:
                 shares.append(self._add_span(sequence, 1, 1, draft, step))
                 continue
             self._adopt_cached_blocks(sequence)
+            if self.borrower and self.borrower.stalls(sequence):
+                continue
             start = sequence.num_scheduled
             first_output = max(start, sequence.first_output_position)
             end = min(len(sequence.tokens), start + spare_tokens, first_output + 1 + spare_rows)
@@ -199,31 +230,32 @@ class Scheduler:
             sequence.num_steps -= 1
             if self._sequences.get(sequence.id) is not sequence:
                 continue  # it was aborted, or the step before gave its last token
-            if slot in result.errors:
+            if sequence.is_loan:
+                if rows:
+                    self._end(sequence)
+            elif slot in result.errors:
                 index = len(sequence.tokens) - sequence.prompt_length
                 outputs.append(Output(sequence.id, index, [], error=result.errors[slot]))
                 self._end(sequence)
             elif rows:
                 sequence.forced = result.forced.get(slot)
                 outputs.append(self._take_rows(sequence, result, row - rows, rows, draft))
-        self._tally["steps"] += 1
-        self._tally["model_s"] += result.model_s
+        self.tally["steps"] += 1
+        self.tally["model_s"] += result.model_s
         if result.number != self._first_after_idle:
-            self._tally["between_steps_s"] += result.since_last_s
+            self.tally["between_steps_s"] += result.since_last_s
         return outputs
 
     def take_stats(self) -> EngineStats:
         running, usage = len(self._running), self.pool.num_used / self.pool.num_blocks
-        tally, self._tally = self._tally, defaultdict(int)
-        if self.tiers:
-            tally |= self.tiers.link.tally
-            self.tiers.link.tally.clear()
-        return EngineStats(running, len(self._sequences) - running, usage, **tally)
+        stats = EngineStats(running, len(self._sequences) - running, usage, **self.tally)
+        self.tally.clear()
+        return stats
 
     def _comes_next(self, sequence: Sequence, index: int) -> bool:
         return index >= len(self._running) or sequence.order < self._running[index].order
 
-    def _admit(self, sequence: Sequence, index: int, step: Step) -> bool:
+    def _admit(self, sequence: Sequence, index: int) -> bool:
         """Gives it a slot, and blocks for all its tokens, so that a prompt never stalls half-way."""
         if sequence.num_steps:
             return False  # it left while in flight, and has yet to hear what that step gave
@@ -243,10 +275,6 @@ class Scheduler:
         self._skip_to(sequence, len(hits) * self._block_size)
         if sequence.queued_s is None:
             sequence.queued_s = time.monotonic() - sequence.arrived_at
-        tokens = list(sequence.tokens)
-        step.admissions.append(
-            Admission(sequence.slot, tokens, sequence.prompt_length, sequence.sampling, sequence.grammar)
-        )
         return True
 
     def _adopt_cached_blocks(self, sequence: Sequence) -> None:
@@ -300,6 +328,13 @@ class Scheduler:
     def _add_span(self, sequence: Sequence, count: int, outputs: int, draft: list[int], step: Step) -> Share:
         slot, start = sequence.slot, sequence.num_scheduled
         assert slot is not None
+        if not sequence.is_seated:
+            sequence.is_seated, tokens = True, list(sequence.tokens)
+            step.admissions.append(
+                Admission(slot, tokens, sequence.prompt_length, sequence.sampling, sequence.grammar)
+            )
+        if count > 1 or start < sequence.prompt_length:
+            self.tally["computed_tokens"] += count
         self._advance_to(sequence, start + count)
         if (sent := sequence.num_blocks_sent) < len(sequence.blocks):
             step.table_updates.append(TableUpdate(slot, FULL_ATTENTION, sent, sequence.blocks[sent:]))
@@ -339,8 +374,8 @@ class Scheduler:
         if index == 0:
             sequence.first_output_at = time.monotonic()
             admitted = Admitted(sequence.num_cached, sequence.queued_s or 0.0)
-            self._tally["prefix_queries"] += sequence.prompt_length
-            self._tally["prefix_hits"] += sequence.num_cached
+            self.tally["prefix_queries"] += sequence.prompt_length
+            self.tally["prefix_hits"] += sequence.num_cached
         if draft:
             new = self._take_verified(sequence, draft, result.token_ids[row : row + rows])
         else:
@@ -367,15 +402,15 @@ class Scheduler:
         sequence.tokens += new
         if sequence.slot is not None:
             self._advance_to(sequence, len(sequence.tokens) - 1)
-        self._tally["draft_tokens"] += len(draft)
-        self._tally["accepted_tokens"] += len(new) - 1
+        self.tally["draft_tokens"] += len(draft)
+        self.tally["accepted_tokens"] += len(new) - 1
         return new
 
     def _preempt(self, sequence: Sequence) -> None:
         """Its full blocks stay in the cache, so it often has little to compute again."""
         self._withdraw(sequence)
         insort(self._waiting, sequence, key=_by_order)
-        self._tally["preemptions"] += 1
+        self.tally["preemptions"] += 1
 
     def _end(self, sequence: Sequence) -> None:
         self._withdraw(sequence)
@@ -389,10 +424,12 @@ class Scheduler:
         if sequence.slot is not None:
             if self.tiers:
                 self.tiers.saver.offer(sequence, is_leaving=True)
+            if self.borrower:
+                self.borrower.cancel(sequence)
             self._running.remove(sequence)
             self._free_slots.append(sequence.slot)
             self.cache.release(sequence)
-            sequence.slot, sequence.blocks = None, []
+            sequence.slot, sequence.blocks, sequence.is_seated = None, [], False
             sequence.num_blocks_sent = sequence.num_scheduled = 0
         elif sequence in self._waiting:
             self._waiting.remove(sequence)

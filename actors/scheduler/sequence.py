@@ -1,11 +1,15 @@
 """The scheduler's record of one sequence."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from greenroom.kv.keys import BlockKey, block_key
 from greenroom.spec.sampling import SamplingParams
-from greenroom.transport.messages import Scope, Session
+from greenroom.transport.messages import Scope, Session, Source
 from greenroom.transport.tracing import record_span
+
+# A slow client, a grammar that is not yet compiled, or the trial of another sequence.
+Hold = Literal["client", "grammar", "trial"]
 
 
 @dataclass(slots=True, eq=False)
@@ -28,8 +32,12 @@ class Sequence:
     grammar: int | None = None  # its number
     trace: str = ""
     session: Session | None = None
+    source: Source | None = None  # until it has been asked, and has given what it will
+    is_loan: bool = False  # it is computed for another engine, and answers nobody
 
+    holds: set[Hold] = field(default_factory=set)
     slot: int | None = None  # while running
+    is_seated: bool = False  # the worker has been told that the slot is its own
     blocks: list[int] = field(default_factory=list)
     num_blocks_sent: int = 0  # how much of `blocks` the worker's table agrees with
     num_scheduled: int = 0
@@ -40,7 +48,7 @@ class Sequence:
     forced: list[int] | None = None  # the next tokens, where its grammar leaves no choice
 
     num_to_score: int = 0  # prompt positions whose log-probability is still owed
-    furthest: int = 0  # the most ever scheduled, so that finding its own blocks again is no hit
+    furthest: int = 0  # the most ever scheduled or borrowed, so that finding its own blocks is no hit
     num_cached: int = 0
     queued_s: float | None = None
     first_output_at: float | None = None

@@ -1,10 +1,14 @@
-"""What fetching and saving share: the way to the worker and the offloader, and staging slots to lend them."""
+"""What every move of blocks needs: the way to the worker and to the other side, and staging slots."""
 
 import itertools
 import secrets
-from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Container
+from dataclasses import dataclass
+
+
+def numbers() -> Callable[[], int]:
+    """Peers outlive a scheduler, so their late answers must match nothing of the next one's."""
+    return itertools.count(secrets.randbits(62)).__next__
 
 
 @dataclass
@@ -13,21 +17,38 @@ class TierLink:
     tell_worker: Callable[[object], None]
     tell_offloader: Callable[[object], None]
     post: Callable[[object, float], None]
+    tally: dict[str, int]
+    next_number: Callable[[], int]
     is_up: bool = False
-    tally: Counter[str] = field(default_factory=Counter)  # fields of the next EngineStats
-    # An offloader outlives a scheduler, so its late answers must match nothing of the next one's.
-    next_number: Callable[[], int] = field(
-        default_factory=lambda: itertools.count(secrets.randbits(62)).__next__
-    )
+
+
+@dataclass
+class LoanLink:
+    scheduler: str
+    tell_worker: Callable[[object], None]
+    send: Callable[[str, object], None]
+    post: Callable[[object, float], None]
+    tally: dict[str, int]
+    next_number: Callable[[], int]
+    peers: Container[str]  # those that are up
+
+
+def halves(slots: range) -> tuple[range, range]:
+    return slots[: len(slots) // 2], slots[len(slots) // 2 :]
 
 
 class Slots:
     def __init__(self, slots: range) -> None:
         self._free = list(slots)
+        self._total = len(slots)
 
     @property
     def num_free(self) -> int:
         return len(self._free)
+
+    @property
+    def num_taken(self) -> int:
+        return self._total - len(self._free)
 
     def take(self, most: int) -> list[int]:
         """The latest given back, which may still be in the processor's cache."""

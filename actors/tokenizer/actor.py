@@ -30,6 +30,7 @@ from greenroom.transport.messages import (
     EncodedPrompt,
     Failed,
     Generate,
+    Lost,
     ModelStatus,
     Outputs,
     Submit,
@@ -69,7 +70,7 @@ class TokenizerActor(Actor):
         self._encoder = Encoder(self._vocabulary, model.checkpoint, model.chat)
         self._fingerprinter = Fingerprinter(self._chat_template)
         self._caches_prefixes = model.batch.enable_prefix_caching
-        self._cache: CacheInfo | None = None
+        self._availability = Availability(None)
         self._sequence_ids = itertools.count(secrets.randbits(62))
         self._requests: dict[str, OpenRequest] = {}
         # Held until a first output shows that the grammar compiled, so that no stream starts and then fails.
@@ -80,27 +81,31 @@ class TokenizerActor(Actor):
         match message:
             case Outputs():
                 self._decode(message)
-            case Generate() if self._cache:  # otherwise the gateway is about to fail it
+            case Generate() if cache := self._availability.cache:  # otherwise the gateway is about to fail it
                 self._requests[message.request_id] = OpenRequest()
-                self.run_job(partial(self._prepare, message, self._cache))
+                self.run_job(partial(self._prepare, message, cache))
             case Prepared(request, result, grammar) if request.request_id in self._requests:
                 self._submit(request, result, grammar)
             case ControlRequest() if message.request_id in self._requests:
                 self._control(message.request_id, message.action)
+            case Lost(sequence_id, status, text) if stream := self._streams.get(sequence_id):
+                self._control(stream.request_id, "abort")
+                self.send(self._gateway, Failed(stream.request_id, status, text))
             case Availability():
-                self._announce(message.cache)
+                self._announce(message)
             case PeerDown(self._router):
-                self._announce(None)
+                self._announce(Availability(None))
             case PeerUp(self._gateway):
-                self._announce(self._cache)
+                self._announce(self._availability)
             case PeerDown(self._gateway):
                 self._abort_all()
 
-    def _announce(self, cache: CacheInfo | None) -> None:
-        self._cache = cache
-        if cache is None:
+    def _announce(self, now: Availability) -> None:
+        self._availability = now
+        if now.cache is None:
             self._abort_all()
-        status = ModelStatus(self._model, cache, self._vocabulary.named_tokens, self._chat_template)
+        named_tokens = self._vocabulary.named_tokens
+        status = ModelStatus(self._model, now.cache, named_tokens, self._chat_template, now.has_engine)
         self.send(self._gateway, status)
 
     def _prepare(self, request: Generate, cache: CacheInfo) -> Prepared:

@@ -11,12 +11,13 @@ from greenroom.transport.messages.requests import Scope
 
 
 class Borrow(Message, frozen=True):
-    """Asks for the whole blocks of these tokens, from block `first` on. The borrower has those before."""
+    """Asks for the blocks of all these tokens but the last, from block `first` on. It has those before."""
 
     borrower: str
     loan: int
     token_ids: list[int]
     first: int
+    chunk: int  # the most blocks in one `Lent`
     computes: bool
     scope: Scope
     priority: int
@@ -28,7 +29,6 @@ class Lent(Message, frozen=True):
     first: int
     slots: list[int]
     staging: StagingInfo
-    num_cached: int  # of these blocks, which were not computed for this loan
 
 
 class Return(Message, frozen=True):

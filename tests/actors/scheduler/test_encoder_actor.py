@@ -8,7 +8,6 @@ from greenroom.spec.options import BatchOptions, Deployment, ServedModel
 from greenroom.spec.sampling import SamplingParams
 from greenroom.transport.actor import PeerDown, PeerUp
 from greenroom.transport.messages import (
-    Availability,
     CacheInfo,
     ControlSequence,
     EncodeResult,
@@ -95,6 +94,6 @@ def test_a_new_router_starts_with_an_empty_queue():
     rig.turn()
     rig.handle(PeerDown("router"))
     rig.handle(PeerUp("router"))
-    assert rig.reports[-1] == Availability(LIMITS)
+    assert rig.reports[-1].cache == LIMITS
     rig.submit(3, 1)
     assert rig.settle() == [[0], [3]]

@@ -6,11 +6,12 @@ from collections import deque
 import pytest
 
 from greenroom.actors.scheduler.tiers import Tiers
-from greenroom.actors.scheduler.transfers import TierLink
+from greenroom.actors.scheduler.transfers import TierLink, numbers
 from greenroom.spec.block_layout import BlockLayout, LayerLayout
 from greenroom.transport.messages import (
     BlocksMoved,
-    Drain,
+    Drained,
+    FlushTiers,
     Fetch,
     Fetched,
     Offer,
@@ -29,16 +30,18 @@ LAYOUT = BlockLayout("rows", "float16", BLOCK, (LayerLayout(1, 16, 256),))
 class TieredRig(Rig):
     def __init__(self, slots=16, stored=None, **options):
         super().__init__(**options)
-        self.stored, self.staging, self.drained = {} if stored is None else stored, {}, False
+        self.stored, self.staging = {} if stored is None else stored, {}
         self.to_worker, self.to_offloader, self.answers, self.deadlines = deque(), deque(), deque(), deque()
         link = TierLink(
             "scheduler",
             self.to_worker.append,
             self.to_offloader.append,
             lambda each, _: self.deadlines.append(each),
+            self.scheduler.tally,
+            numbers(),
         )
         opening = OpenTiers("scheduler", StagingInfo("", "", slots, LAYOUT), b"")
-        self.tiers = self.scheduler.tiers = Tiers(link, self.scheduler.cache, opening, 1.0)
+        self.tiers = self.scheduler.tiers = Tiers(link, self.scheduler.cache, opening, range(slots), 1.0)
         self.tiers.offloader_up()
 
     def before_launch(self):
@@ -69,8 +72,8 @@ class TieredRig(Rig):
                 for link, slot in zip(links, slots, strict=True):
                     assert self.stored.setdefault(link.key, self.staging[slot]) == self.staging[slot]
                 self.answers.append(Stored(number))
-            case Drain():
-                self.drained = True
+            case FlushTiers():
+                self.answers.append(Drained())
 
     def settle(self):
         """Everything that is under way happens, in good time."""
@@ -200,10 +203,19 @@ def test_a_drain_reaches_the_offloader_after_the_last_block():
     rig.tiers.fetcher.is_late = True
     rig.submit(range(40), 1)
     rig.step()
-    rig.tiers.handle(Drain())
-    assert not any(isinstance(each, Drain) for each in rig.to_offloader)
+    stored_by_then = []
+    rig.tiers.flush(then=lambda: stored_by_then.append(len(rig.stored)))
+    assert not any(isinstance(each, FlushTiers) for each in rig.to_offloader)
     rig.settle()
-    assert rig.drained and len(rig.stored) == 10
+    assert stored_by_then == [10]
+
+
+def test_a_flush_does_not_wait_for_an_offloader_that_is_gone():
+    rig, calls = TieredRig(), []
+    rig.tiers.flush(then=lambda: calls.append("died meanwhile"))
+    rig.tiers.offloader_down()
+    rig.tiers.flush(then=lambda: calls.append("was dead"))
+    assert calls == ["died meanwhile", "was dead"]
 
 
 @pytest.mark.parametrize(("session", "cached"), [(None, 0), (Session("a", 0.0), 0), (Session("a"), 20)])

@@ -1,0 +1,284 @@
+"""The router as an actor. It logs each sequence's tokens, so that no engine's death is seen by a client."""
+
+import itertools
+import logging
+import secrets
+import time
+from collections import Counter
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from greenroom.actors.router import blame
+from greenroom.actors.router.engine import IDLE, Engine
+from greenroom.actors.router.fleet import Fleet
+from greenroom.actors.router.index import BlockIndex
+from greenroom.actors.router.placement import Placement, Plan
+from greenroom.actors.router.route import Route
+from greenroom.spec.options import Deployment
+from greenroom.transport.actor import Actor, PeerDown, PeerUp, Runtime
+from greenroom.transport.messages import (
+    Action,
+    AskEngines,
+    Availability,
+    BlockEvents,
+    ControlSequence,
+    Drain,
+    EngineRows,
+    EngineStats,
+    EngineStatus,
+    Isolate,
+    Isolated,
+    Lost,
+    Output,
+    Outputs,
+    Pardon,
+    Submit,
+)
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class WaitDeadline:
+    sequence_id: int
+    attempt_id: int
+
+
+class Router(Actor):
+    def __init__(self, runtime: Runtime, deployment: Deployment) -> None:
+        super().__init__(runtime)
+        topology, model = deployment.topology, deployment.model_of(runtime.name)
+        self._gateway = topology.gateway
+        self._tokenizer = topology.peer(runtime.name, "tokenizer")
+        self._timeout_s = topology.supervision.failover_timeout_s
+        self._peers: set[str] = set()  # those that are up
+        self._fleet = Fleet(self._timeout_s)
+        self._index = BlockIndex(self.send)
+        self._placement = Placement(model.routing, self._index, model.batch.enable_prefix_caching)
+        self._announced = Availability(None)
+        self._attempt_ids = itertools.count(secrets.randbits(62))
+        self._routes: dict[int, Route] = {}  # by sequence
+        self._unplaced: dict[Route, None] = {}  # in order. They wait for an engine
+        self._promised: dict[Route, Plan] = {}  # until the attempt's first token
+        self._pardons: Counter[str] = Counter()  # by scheduler, until it is up
+        self._tally: Counter[str] = Counter()  # fields of the next EngineStats
+
+    def handle(self, message: object) -> None:
+        match message:
+            case Outputs() if engine := self._fleet.get(message.scheduler):
+                self._relay(engine, message)
+            case Submit() if self._announced.cache:  # otherwise the tokenizer is about to fail it
+                route = self._routes[message.sequence_id] = Route(message, time.monotonic())
+                self._place_or_wait(route)
+            case ControlSequence(sequence_id, action) if sequence_id in self._routes:
+                self._control(self._routes[sequence_id], action)
+            case BlockEvents():
+                self._index.apply(message)
+            case EngineStatus():
+                self._fleet.join(message, time.monotonic())
+                self._engines_changed()
+            case Isolated(scheduler, attempt_id) if engine := self._fleet.get(scheduler):
+                if engine.trial and engine.trial.attempt_id == attempt_id:
+                    self._submit(engine.trial, Plan(engine))
+            case WaitDeadline(sequence_id, attempt_id) if sequence_id in self._routes:
+                self._end_wait(self._routes[sequence_id], attempt_id)
+            case AskEngines():
+                self._answer_operator(message)
+            case PeerUp(self._tokenizer):
+                self.send(self._tokenizer, self._announced)
+            case PeerDown(self._tokenizer):
+                for route in list(self._routes.values()):
+                    self._control(route, "abort")
+            case PeerUp(name):
+                self._peers.add(name)
+                self._follow_blocks()
+            case PeerDown(name):
+                self._peers.discard(name)
+                self._index.forget(name)
+                if (engine := self._fleet.get(name)) and engine.is_up:
+                    self._fail_over(engine)
+
+    # A sequence's way
+
+    def _place_or_wait(self, route: Route) -> None:
+        route.attempt_id = next(self._attempt_ids)
+        if not self._place(route):
+            self._unplaced[route] = None
+            self.post(WaitDeadline(route.submit.sequence_id, route.attempt_id), self._timeout_s)
+            self._report([], IDLE)
+
+    def _place(self, route: Route) -> bool:
+        engines = [engine for engine in self._fleet if not engine.trial and engine.suits(route)]
+        if not engines:
+            return False
+        if blame.is_suspect(route) and not route.is_held:
+            engine = min(engines, key=lambda engine: len(engine.routes))
+            engine.trial = route
+            self.send(engine.scheduler, Isolate(route.attempt_id))
+        elif len(self._fleet) == 1:
+            self._submit(route, Plan(engines[0]))
+        else:
+            self._promised[route] = plan = self._placement.plan(route, engines, time.monotonic())
+            self._submit(route, plan)
+        return True
+
+    def _place_waiting(self) -> None:
+        for route in list(self._unplaced):
+            if self._place(route):
+                del self._unplaced[route]
+
+    def _submit(self, route: Route, plan: Plan) -> None:
+        engine = plan.engine
+        route.scheduler, engine.routes[route.attempt_id] = engine.scheduler, route
+        engine.num_placed += 1
+        if plan.lender and plan.source and plan.source.computes:
+            self._tally["disaggregated"] += 1
+        self.send(engine.scheduler, route.attempt(plan.source))
+        if route.is_held:
+            self._control(route, "hold")
+
+    def _control(self, route: Route, action: Action) -> None:
+        if route.scheduler:
+            self.send(route.scheduler, ControlSequence(route.attempt_id, action))
+        route.is_held = action == "hold"
+        if action == "abort":
+            self._forget(route)
+        elif route.is_held:
+            self._end_trial(route)  # or every other sequence there would wait for this one's client
+
+    def _relay(self, engine: Engine, message: Outputs) -> None:
+        engine.heard(message.stats)
+        outputs, now, gap_s = [], time.monotonic(), 0.0
+        for output in message.outputs:
+            if route := engine.routes.get(output.sequence_id):
+                if route.generated:
+                    gap_s = now - route.heard_at
+                elif output.token_ids:
+                    self._placement.ttft.observe(now, now - route.heard_at)
+                route.log(output)
+                outputs.append(replace(output, sequence_id=route.submit.sequence_id))
+                self._progressed(route, engine, now)
+                if output.finish_reason or output.error:
+                    self._forget(route)
+        if gap_s:  # the streams of one step have all waited alike
+            self._placement.itl.observe(now, gap_s)
+        self._report(outputs, message.stats)
+
+    def _progressed(self, route: Route, engine: Engine, now: float) -> None:
+        route.model_key = engine.status.cache.model_key
+        if route.generated:
+            route.heard_at = now
+            self._settle(route)
+        if route.deaths or engine.trial is route:
+            blame.clear(route)
+            self._end_trial(route)
+
+    def _settle(self, route: Route) -> None:
+        if plan := self._promised.pop(route, None):
+            plan.engine.settle(route)
+            if plan.lender:
+                plan.lender.settle(route)
+                self._let_go(plan.lender)
+
+    def _forget(self, route: Route) -> None:
+        del self._routes[route.submit.sequence_id]
+        if route in self._unplaced:
+            del self._unplaced[route]
+            self._report([], IDLE)
+        self._settle(route)
+        if engine := self._fleet.get(route.scheduler):
+            del engine.routes[route.attempt_id]
+            self._let_go(engine)
+        self._end_trial(route)
+
+    def _report(self, outputs: list[Output], counts: EngineStats) -> None:
+        stats = self._fleet.with_gauges(counts, len(self._unplaced))
+        if self._tally:
+            stats = replace(stats, **self._tally)
+            self._tally.clear()
+        self.send(self._tokenizer, Outputs(outputs, stats))
+
+    # When an engine dies
+
+    def _fail_over(self, engine: Engine) -> None:
+        blame.charge(engine)
+        routes = dict.fromkeys([*engine.routes.values(), *([engine.trial] if engine.trial else [])])
+        engine.went_down(time.monotonic())
+        if routes:
+            log.warning("The engine %r is gone. Replaying its %d sequences.", engine.status.name, len(routes))
+        for route in routes:
+            route.scheduler = None
+            self._settle(route)
+        for route in filter(blame.is_guilty, routes):
+            self._convict(route)
+        for route in itertools.filterfalse(blame.is_guilty, routes):
+            self._tally["replays"] += 1
+            self._place_or_wait(route)
+        self._engines_changed()
+
+    def _convict(self, route: Route) -> None:
+        log.error("A request brought down an engine %d times, and has been failed.", len(route.deaths))
+        self._lose(route, 500, "This request crashed the engine each time that it ran, also on its own.")
+        self._pardons.update(route.deaths)
+        for other in self._routes.values():  # its guilt explains their counts
+            if not other.deaths_alone:
+                blame.clear(other)
+
+    def _end_trial(self, route: Route) -> None:
+        for engine in self._fleet:
+            if engine.trial is route:
+                engine.trial = None
+                self.send(engine.scheduler, Isolate(None))
+                if route.scheduler is None and route.submit.sequence_id in self._routes:
+                    self._place_or_wait(route)
+                self._let_go(engine)
+                self._place_waiting()
+
+    def _end_wait(self, route: Route, attempt_id: int) -> None:
+        if route in self._unplaced and route.attempt_id == attempt_id:
+            if any(engine.suits(route) for engine in self._fleet):  # it only waits for a trial to end
+                self.post(WaitDeadline(route.submit.sequence_id, attempt_id), max(1.0, self._timeout_s))
+            else:
+                self._lose(route, 503, f"No engine could take this request within {self._timeout_s:g} s.")
+
+    def _lose(self, route: Route, status: int, message: str) -> None:
+        self._forget(route)
+        self.send(self._tokenizer, Lost(route.submit.sequence_id, status, message))
+
+    # When engines come and go
+
+    def _engines_changed(self) -> None:
+        if (availability := self._fleet.availability()) != self._announced:
+            self._announced = availability
+            self.send(self._tokenizer, availability)
+        self._follow_blocks()
+        self._place_waiting()
+        for engine in self._fleet:
+            self._let_go(engine)
+            if engine.is_up and (count := self._pardons.pop(engine.scheduler, 0)):
+                self.send(engine.scheduler, Pardon(engine.scheduler, count))
+        self._report([], IDLE)
+
+    def _follow_blocks(self) -> None:
+        """With one engine there is nothing to choose, so nobody need say what it holds."""
+        for engine in self._fleet:
+            if len(self._fleet) > 1 and engine.is_up and engine.status.lends and not engine.is_refused:
+                for holder in self._peers & {engine.scheduler, engine.status.offloader}:
+                    self._index.follow(holder)
+
+    def _let_go(self, engine: Engine) -> None:
+        if engine.status.is_leaving and engine.is_up and engine.is_idle and not engine.is_let_go:
+            engine.is_let_go = True
+            self.send(engine.scheduler, Drain())
+
+    def _answer_operator(self, ask: AskEngines) -> None:
+        rows = []
+        for engine in self._fleet:
+            if engine.status.name == ask.engine:
+                log.info("The engine %r %s.", ask.engine, "is draining" if ask.drain else "has resumed")
+                engine.is_draining = ask.drain
+                self._engines_changed()
+            places = self._index.places(engine.scheduler, engine.status.offloader)
+            rows.append(engine.row({place: len(hints) for place, hints in places.items()}))
+        self.send(self._gateway, EngineRows(ask.number, rows))

@@ -1,0 +1,92 @@
+"""What the router knows of one engine: what it says of itself, and the work that it has been given."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from greenroom.actors.router.route import Route
+from greenroom.transport.messages import EngineRow, EngineStats, EngineStatus
+
+IDLE = EngineStats(0, 0, 0.0)
+
+
+@dataclass(eq=False)
+class Engine:
+    status: EngineStatus
+    down_since: float | None = None
+    is_refused: bool = False
+    is_draining: bool = False  # by an operator's order, which outlasts a restart
+    is_let_go: bool = False  # it is leaving, and has been told that nothing needs it
+    stats: EngineStats = IDLE
+    routes: dict[int, Route] = field(default_factory=dict)  # by attempt
+    trial: Route | None = None  # the suspect for which it is kept clear
+    num_placed: int = 0
+
+    # Prompts that it has yet to compute or receive, its own or for another engine.
+    backlog_tokens: int = 0
+    expected: Counter[bytes] = field(default_factory=Counter)  # their blocks' hints
+    _promises: dict[Route, tuple[int, list[bytes]]] = field(default_factory=dict)
+    _promised_tokens: int = 0
+
+    @property
+    def scheduler(self) -> str:
+        return self.status.scheduler
+
+    @property
+    def is_up(self) -> bool:
+        return self.down_since is None
+
+    @property
+    def is_serving(self) -> bool:
+        return self.is_up and not (self.is_refused or self.is_draining or self.status.is_leaving)
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self.routes or self._promises or self.trial)
+
+    def suits(self, route: Route) -> bool:
+        cache, submit = self.status.cache, route.submit
+        fits = len(submit.token_ids) + submit.max_tokens <= cache.max_model_len
+        return self.is_serving and fits and route.model_key in (None, cache.model_key)
+
+    def promise(self, route: Route, tokens: int, hints: list[bytes]) -> None:
+        self._promises[route] = tokens, hints
+        self._promised_tokens += tokens
+        self.backlog_tokens += tokens
+        self.expected.update(hints)
+
+    def settle(self, route: Route) -> None:
+        """The route's prompt is computed, or is wanted no more."""
+        tokens, hints = self._promises.pop(route, (0, []))
+        self._promised_tokens -= tokens
+        self.backlog_tokens = min(self.backlog_tokens, self._promised_tokens)
+        for hint in hints:
+            if (left := self.expected.pop(hint) - 1) > 0:
+                self.expected[hint] = left
+
+    def heard(self, stats: EngineStats) -> None:
+        self.stats = stats
+        self.backlog_tokens = max(0, self.backlog_tokens - stats.computed_tokens)
+
+    def went_down(self, now: float) -> None:
+        self.down_since, self.stats, self.routes, self.trial = now, IDLE, {}, None
+        self.is_let_go = False
+        for route in list(self._promises):
+            self.settle(route)
+
+    def row(self, known_blocks: dict[str, int]) -> EngineRow:
+        status = self.status
+        return EngineRow(
+            status.name,
+            status.role,
+            "down" if not self.is_up
+            else "refused" if self.is_refused
+            else "serving" if self.is_serving
+            else "drained" if self.is_idle
+            else "draining",
+            status.cache.numerics,
+            len(self.routes),
+            self.num_placed,
+            self.stats.kv_usage,
+            self.stats.num_leases,
+            known_blocks,
+        )  # fmt: skip

@@ -1,0 +1,50 @@
+"""The router's log of one sequence, from which any engine can go on with it."""
+
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from greenroom.transport.messages import Output, Source, Submit
+
+
+@dataclass(slots=True, eq=False)
+class Route:
+    submit: Submit  # as the tokenizer sent it
+    heard_at: float  # when it came, and then when it last gave output
+    generated: list[int] = field(default_factory=list)
+    num_scored: int = 0
+    model_key: bytes | None = None  # of the engine that began its answer. No other could go on exactly
+    is_held: bool = False
+
+    scheduler: str | None = None  # of the engine that has it
+    attempt_id: int = 0  # that engine's name for it, so that an earlier attempt's output is never taken
+
+    # Since its last output: the engines that died while they may have been running it, and how many of
+    # them ran nothing else.
+    deaths: list[str] = field(default_factory=list)
+    deaths_alone: int = 0
+
+    @property
+    def token_ids(self) -> list[int]:
+        return self.submit.token_ids + self.generated if self.generated else self.submit.token_ids
+
+    @property
+    def scores_prompt(self) -> bool:
+        """Whether logits are still owed within its prompt, which no block can stand in for."""
+        return self.submit.sampling.prompt_logprobs is not None and not self.generated
+
+    def attempt(self, source: Source | None) -> Submit:
+        return replace(
+            self.submit,
+            sequence_id=self.attempt_id,
+            token_ids=self.token_ids,
+            num_generated=len(self.generated),
+            num_scored=self.num_scored,
+            source=source,
+        )
+
+    def log(self, output: Output) -> None:
+        assert output.error or output.first_index == len(self.generated), "a token was lost or repeated"
+        self.generated += output.token_ids
+        if output.prompt_scores:
+            self.num_scored += len(output.prompt_scores)
