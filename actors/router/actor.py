@@ -55,7 +55,7 @@ class Router(Actor):
         self._peers: set[str] = set()  # those that are up
         self._fleet = Fleet(self._timeout_s)
         self._index = BlockIndex(self.send)
-        self._placement = Placement(model.routing, self._index, model.batch.enable_prefix_caching)
+        self._placement = Placement(model.routing, self._index)
         self._announced = Availability(None)
         self._attempt_ids = itertools.count(secrets.randbits(62))
         self._routes: dict[int, Route] = {}  # by sequence
@@ -132,7 +132,7 @@ class Router(Actor):
         engine = plan.engine
         route.scheduler, engine.routes[route.attempt_id] = engine.scheduler, route
         engine.num_placed += 1
-        if plan.lender and plan.source and plan.source.computes:
+        if plan.is_disaggregated:
             self._tally["disaggregated"] += 1
         self.send(engine.scheduler, route.attempt(plan.source))
         if route.is_held:

@@ -50,7 +50,9 @@ class Fleet:
         for other in self:
             is_missed = other.down_since is None or now - other.down_since <= self._timeout_s
             if not other.is_refused and is_missed and (why := _difference(status.cache, other.status.cache)):
-                log.error("Refused the engine %r, which differs from %r: %s.", status.name, other.status.name, why)
+                log.error(
+                    "Refused the engine %r, which differs from %r: %s.", status.name, other.status.name, why
+                )
                 engine.is_refused = True
                 return
         if len(self) > 1:

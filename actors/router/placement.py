@@ -36,6 +36,7 @@ class Plan:
     engine: Engine
     lender: Engine | None = None
     source: Source | None = None
+    is_disaggregated: bool = False
 
 
 @dataclass(frozen=True)
@@ -50,12 +51,11 @@ class Option:
 
 
 class Placement:
-    def __init__(self, options: RoutingOptions, index: BlockIndex, caches_prefixes: bool) -> None:
+    def __init__(self, options: RoutingOptions, index: BlockIndex) -> None:
         self.ttft = Slack(options.ttft_target_s)
         self.itl = Slack(options.itl_target_s)
         self._options = options
         self._index = index
-        self._caches_prefixes = caches_prefixes
         self._turns = itertools.count()
         self._homes: OrderedDict[tuple[Scope, str], Engine] = OrderedDict()  # by session, the latest last
         self._latest: tuple[list[int], Engine] | None = None
@@ -64,7 +64,7 @@ class Placement:
         """Also promises the work to those that will do it, so that the next choice allows for it."""
         tokens, cache = route.token_ids, engines[0].status.cache
         size, hints = cache.block_size, []
-        if self._caches_prefixes and size and not route.scores_prompt:
+        if any(engine.status.lends for engine in engines) and not route.scores_prompt:
             root = scope_key(cache.model_key, route.submit.scope.tenant, route.submit.scope.salt)
             hints = [key[:HINT_BYTES] for key in chain(root, tokens[:-1], size)]
         speeds = [engine.stats.token_s for engine in engines if engine.stats.token_s]
@@ -87,7 +87,8 @@ class Placement:
         first = max(own.blocks, lender.blocks)
         lender.engine.promise(route, (blocks - first) * size, hints[lender.blocks : blocks])
         # Only a sequence of its own makes a lender read its tiers, or wait for what it is computing.
-        return Plan(own.engine, lender.engine, Source(lender.engine.scheduler, blocks, lender.in_pool < blocks))
+        source = Source(lender.engine.scheduler, blocks, computes=lender.in_pool < blocks)
+        return Plan(own.engine, lender.engine, source, is_disaggregated=bool(helper))
 
     def _option(self, engine: Engine, hints: list[bytes], typical_s: float) -> Option:
         places = self._index.places(engine.scheduler, engine.status.offloader)
@@ -146,7 +147,7 @@ class Placement:
     def _helper(
         self, own: Option, holder: Option, others: list[Option], blocks: int, size: int, now: float
     ) -> Option | None:
-        """The engine to compute what no engine has of its prompt, unless that is best done where it decodes."""
+        """The engine to compute the rest of its prompt, unless that is best done where it decodes."""
         mode, role = self._options.disaggregate, own.engine.status.role
         roles = {"prefill": (), "both": ("prefill",), "decode": ("prefill", "both")}[role]
         helpers = [each for each in others if each.engine.status.role in roles]

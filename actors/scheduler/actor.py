@@ -22,9 +22,9 @@ from greenroom.transport.messages import (
     Drafts,
     Drain,
     EndLoan,
+    GrammarCompiled,
     Isolate,
     ListBlocks,
-    GrammarCompiled,
     OpenTiers,
     Output,
     StepResult,
@@ -117,7 +117,9 @@ class SchedulerActor(Actor):
                 scheduler.tiers = Tiers(link, scheduler.cache, opening, tier_slots, timeout_s)
                 self._follow(self._offloader)
             if self._lends and model.batch.enable_prefix_caching:
-                way = LoanLink(name, tell_worker, self.send, self.post, scheduler.tally, next_number, self._peers)
+                way = LoanLink(
+                    name, tell_worker, self.send, self.post, scheduler.tally, next_number, self._peers
+                )
                 self._loans = Loans(way, scheduler, ready.cache, staging, loan_slots, self._lease_s)
         self._membership.join(ready.cache, bool(self._loans), self._offloader if scheduler.tiers else None)
 

@@ -11,9 +11,9 @@ from greenroom.spec.block_layout import BlockLayout, LayerLayout
 from greenroom.transport.messages import (
     BlocksMoved,
     Drained,
-    FlushTiers,
     Fetch,
     Fetched,
+    FlushTiers,
     Offer,
     OpenTiers,
     Session,
