@@ -1,4 +1,4 @@
-"""Hosts that die or freeze: the server says so, ends their requests, and comes back the same."""
+"""Hosts that die or freeze: the server says so, ends or replays their requests, and comes back the same."""
 
 import http.client
 import os
@@ -42,7 +42,7 @@ def assert_recovers(server, expected):
     server.wait_healthy()
     assert answer(server) == expected
     for gauge in ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc"):
-        assert server.metric(f"vllm:{gauge}") == 0, "the engine still works for a dead request"
+        wait_until(lambda gauge=gauge: server.metric(f"vllm:{gauge}") == 0)  # no work for a dead request
     assert set(server.processes()) == {server.process.pid, *by_kind(server, "pid").values()}
     assert "Traceback" not in server.log()
 
@@ -51,12 +51,16 @@ def strike(server, victims, number):
     """Signals the victims' hosts in the middle of a stream, and checks all that must follow."""
     server.wait_healthy()
     expected, pids, restarts = answer(server), by_kind(server, "pid"), by_kind(server, "restarts")
-    stream = endless_stream(server)
+    stream, replays = endless_stream(server), server.metric("greenroom:replays_total")
     for victim in victims:
         os.kill(pids[victim], number)
     hit = {pids[kind] for kind in (victims | ENGINE if victims & ENGINE else victims)}
     wait_until(lambda: not hit & set(server.processes()))
-    assert_ends_in_error(stream, gateway_died=pids["gateway"] in hit)
+    if victims <= ENGINE:
+        wait_until(lambda: server.metric("greenroom:replays_total") == replays + 32)
+        stream.close()
+    else:
+        assert_ends_in_error(stream, gateway_died=pids["gateway"] in hit)
     wait_until(lambda: not hit & set(by_kind(server, "pid").values()))
     assert_recovers(server, expected)
     assert by_kind(server, "restarts") == {kind: restarts[kind] + (pids[kind] in hit) for kind in KINDS}
@@ -93,22 +97,29 @@ def test_health_is_503_until_a_restart_succeeds(servers, topology, kind):
     os.kill(first := server.actor(kind)["pid"], signal.SIGKILL)
     with frozen(second := new_pid(server, kind, first)):
         assert server.get("/health")[0] == 503
-        assert server.post("/v1/completions", body())[0] == 503
+        meanwhile = server.open("/v1/completions", body(stream=True))
+        assert meanwhile.status == (200 if kind == "worker" else 503)  # a request can wait for an engine
         assert server.actor(kind)["state"] == "restarting"
         os.kill(second, signal.SIGKILL)  # a restart during a restart
         new_pid(server, kind, second)
+    with meanwhile:
+        if kind == "worker":
+            assert (
+                "".join(event["choices"][0]["text"] for event in read_events(meanwhile))
+                == expected[0]["text"]
+            )
     assert_recovers(server, expected)
 
 
-def test_a_router_that_sleeps_through_an_engine_restart_starts_no_dead_request(tiny, tmp_path):
+def test_a_router_that_sleeps_through_an_engine_restart_starts_a_request_once(tiny, tmp_path):
     with Server(tiny, *supervised(tmp_path, "split", hang_timeout_s=1000)) as server:
         expected = answer(server)
         with frozen(server.actor("router")["pid"]):
-            stream = server.open("/v1/completions", body(stream=True, n=32, max_tokens=4000))
+            stream = server.open("/v1/completions", body(stream=True))
             os.kill(worker := server.actor("worker")["pid"], signal.SIGKILL)
             new_pid(server, "worker", worker)
             wait_until(lambda: set(by_kind(server, "state").values()) == {"running"})
-        assert_ends_in_error(stream, gateway_died=False)
+        assert "".join(event["choices"][0]["text"] for event in read_events(stream)) == expected[0]["text"]
         assert_recovers(server, expected)
 
 
@@ -164,8 +175,8 @@ def test_a_long_step_is_not_a_hang_but_a_stuck_one_is(tiny, tmp_path):
     with Server(tiny, *flags, env=with_worker(tmp_path, source)) as server:
         answer(server, prompt=[12], max_tokens=1)
         assert server.actor("worker")["restarts"] == 0
-        assert server.post("/v1/completions", body(prompt=[13]))[0] == 503
-        wait_until(lambda: f"Host engine made no progress for {HANG_TIMEOUT_S} s" in server.log())
+        with server.open("/v1/completions", body(prompt=[13], stream=True)):
+            wait_until(lambda: f"Host engine made no progress for {HANG_TIMEOUT_S} s" in server.log())
 
 
 def test_a_start_has_a_deadline(tiny, tmp_path):
