@@ -4,7 +4,7 @@ import argparse
 
 from greenroom.actors.topologies import find_topology
 from greenroom.cli.gateway_flags import access_options, queue_limits, telemetry
-from greenroom.cli.kv_flags import check_kv_flags, tier_options
+from greenroom.cli.kv_flags import check_kv_flags, check_tiers, tier_options
 from greenroom.cli.routing_flags import check_routing_flags
 from greenroom.cli.served_models import model_flags, served_model
 from greenroom.cli.worker_shares import share_out
@@ -32,36 +32,19 @@ class DeploymentPlan:
             for name, flags in model_flags(arguments, topology).items()
             if topology.node_of(topology.gateway) == node or topology.on_node(node, name, *MODEL_KINDS)
         }
-        # An offloader that the file places is there to keep blocks, so it needs no flag to do so.
-        self._tierless = [
-            name
-            for name, flags in self._flags.items()
-            if topology.serving(name, "offloader") and not tier_options(flags).any
-        ]
-        self._give_ram_tiers()
-        for name, flags in self._flags.items():
-            _check_placement(flags, topology, name, node)
-            check_kv_flags(flags)
-            check_routing_flags(flags, topology, name)
+        settle_flags(self._flags, topology, node)
+        for flags in self._flags.values():
+            check_tiers(flags)
         self._access, self._telemetry = access_options(arguments), telemetry(arguments)
         self._limits = queue_limits(arguments)
-
-    def _give_ram_tiers(self) -> None:
-        count = sum(len(self.topology.on_node(self._node, name, "offloader")) for name in self._tierless)
-        for name in self._tierless:
-            if not (flags := self._flags[name]).enable_prefix_caching:
-                raise SetupError(
-                    f"The topology gives {flags.model} an offloader, which needs prefix caching.",
-                    "Leave out --no-enable-prefix-caching, or remove that actor.",
-                )
-            flags.kv_ram_size = int(free_memory() * _RAM_TIER_SHARE / max(1, count))
 
     def build(self) -> Deployment:
         topology, models = self.topology, {}
         for name, flags in self._flags.items():
             models[name] = model = served_model(flags, _needs_generation(topology, name))
             topology = topology.placing(name, model.checkpoint.task == "generate")
-            topology = topology.with_offloader(name, self._node) if model.tiers.any else topology
+            if model.tiers.any and not topology.serving(name, "offloader"):
+                topology = topology.with_offloader(name, self._node)
         return Deployment(
             topology=topology,
             models=models,
@@ -72,6 +55,32 @@ class DeploymentPlan:
             node=self._node,
             link_key_file=self._link_key_file,
         )
+
+
+def settle_flags(models: dict[str, argparse.Namespace], topology: Topology, node: str) -> None:
+    """Checks each model's flags against each other and the topology, with the defaults that it implies."""
+    _give_ram_tiers(models, topology, node)
+    for name, flags in models.items():
+        _check_placement(flags, topology, name, node)
+        check_kv_flags(flags)
+        check_routing_flags(flags, topology, name)
+
+
+def _give_ram_tiers(models: dict[str, argparse.Namespace], topology: Topology, node: str) -> None:
+    """An offloader that the file places is there to keep blocks, so it needs no flag to do so."""
+    tierless = {
+        name: flags
+        for name, flags in models.items()
+        if topology.serving(name, "offloader") and not tier_options(flags).any
+    }
+    count = sum(len(topology.on_node(node, name, "offloader")) for name in tierless)
+    for flags in tierless.values():
+        if not flags.enable_prefix_caching:
+            raise SetupError(
+                f"The topology gives {flags.model} an offloader, which needs prefix caching.",
+                "Leave out --no-enable-prefix-caching, or remove that actor.",
+            )
+        flags.kv_ram_size = int(free_memory() * _RAM_TIER_SHARE / max(1, count))
 
 
 def _check_node(topology: Topology, node: str) -> None:

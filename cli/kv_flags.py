@@ -83,6 +83,10 @@ def check_kv_flags(flags: argparse.Namespace) -> None:
         raise SetupError(
             f"--kv-codec cannot compress a cache of {flags.kv_cache_dtype}.", "Leave one of them out."
         )
+
+
+def check_tiers(flags: argparse.Namespace) -> None:
+    """Whether this machine can have them. It makes the disk tier's folder."""
     if flags.kv_ram_size and flags.kv_ram_size > (free := free_memory()):
         raise SetupError(f"--kv-ram-size is more than the {format_size(free)} that is free.", "Lower it.")
     if flags.kv_remote:

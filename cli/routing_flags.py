@@ -47,15 +47,15 @@ def check_routing_flags(flags: argparse.Namespace, topology: Topology, model: st
             "--kv-events describes one engine's cache, and the topology has several engines or nodes.",
             "Leave it out, or run a server for each engine behind the router that reads the events.",
         )
-    roles = {engine.role for engine in topology.engines.values() if engine.model == model}
+    has_roles = any(engine.model == model and engine.role != "both" for engine in topology.engines.values())
     handoff = [key for key in given if key in HANDOFF_FLAGS]
-    if not flags.enable_prefix_caching and (handoff or "prefill" in roles):
-        user = flag_name(handoff[0]) if handoff else 'An engine with role = "prefill"'
+    if not flags.enable_prefix_caching and (handoff or has_roles):
+        user = flag_name(handoff[0]) if handoff else "An engine's `role`"
         raise SetupError(f"{user} needs prefix caching.", "Leave out --no-enable-prefix-caching.")
     deciding = [key for key in handoff if key != "kv_transfer"]
-    if deciding and "prefill" not in roles and not topology.nodes:
+    if deciding and not has_roles and not topology.nodes:
         raise SetupError(
-            f'{flag_name(deciding[0])} needs an engine with role = "prefill".',
+            f"{flag_name(deciding[0])} needs an engine whose `role` is prefill or decode.",
             "Leave it out, or use a topology such as pd.",
         )
     if (targets := [key for key in given if key in _TARGETS]) and flags.disaggregate not in (None, "auto"):

@@ -148,18 +148,29 @@ def model_flags(arguments: argparse.Namespace, topology: Topology) -> dict[str, 
         raise SetupError("No MODEL is given.", cure)
     elif flag := parser.changed(arguments):
         raise SetupError(f"{flag} describes MODEL, and none is given.", "Put it in a [models.NAME] table.")
-    for name, table in topology.models.items():
-        try:
-            models[name] = parser.parse_table(name, table, Path(arguments.topology).parent)
-        except SetupError as error:
-            raise SetupError(f"In [models.{name}] of the topology {arguments.topology}: {error}") from None
-    names = [name for flags in models.values() for name in set(flags.served_model_name)]
-    if twice := next((name for name in names if names.count(name) > 1), None):
-        raise SetupError(f"Two models are both named {twice!r}.", "Change one's served_model_name.")
+    models |= table_flags(topology, arguments.topology)
+    _check_names(models)
     for flags in models.values():
         if flags.chat_template is not None and "{" not in flags.chat_template:
             flags.chat_template = read_text(Path(flags.chat_template))
     return models
+
+
+def table_flags(topology: Topology, file: str) -> dict[str, argparse.Namespace]:
+    parser, models = _TableParser(), {}
+    for name, table in topology.models.items():
+        try:
+            models[name] = parser.parse_table(name, table, Path(file).parent)
+        except SetupError as error:
+            raise SetupError(f"In [models.{name}] of the topology {file}: {error}") from None
+    _check_names(models)
+    return models
+
+
+def _check_names(models: dict[str, argparse.Namespace]) -> None:
+    names = [name for flags in models.values() for name in set(flags.served_model_name)]
+    if twice := next((name for name in names if names.count(name) > 1), None):
+        raise SetupError(f"Two models are both named {twice!r}.", "Change one's served_model_name.")
 
 
 def served_model(flags: argparse.Namespace, for_generation: str | None) -> ServedModel:

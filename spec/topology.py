@@ -144,8 +144,8 @@ class Topology(msgspec.Struct, frozen=True):
         return replace(self, hosts=self.hosts | {engine: host}, actors=self.actors | actors)
 
     def with_offloader(self, model: str, node: str = "") -> "Topology":
-        """Unless the model has one, its engines on this node get one on a host that outlives theirs."""
-        if self.serving(model, "offloader") or not self.on_node(node, model, "scheduler"):
+        """Gives the model's engines on this node an offloader, on a host that outlives theirs."""
+        if not self.on_node(node, model, "scheduler"):
             return self
         name = automatic_name(model, f"offloader.{node}" if node else "offloader")
         host, actor = HostSpec(node=node), ActorSpec("offloader", name, model)

@@ -6,6 +6,7 @@ import pytest
 from greenroom.cli import deployment, serve, worker_shares
 from greenroom.spec.errors import SetupError
 from greenroom.spec.options import RoutingOptions
+from support.encoders import write_encoder
 from support.topologies import JOINING, TWO_NODES
 
 MB = 10**6
@@ -97,10 +98,10 @@ def test_the_routing_flags_reach_the_model(deploy):
         ("default", "--disaggregate always", "--disaggregate needs several engines"),
         ("split", "--routing round-robin", "--routing needs several engines"),
         ("default", "--kv-transfer nixl", "--kv-transfer needs several engines"),
-        ("replicas", "--disaggregate always", 'needs an engine with role = "prefill"'),
-        ("replicas", "--itl-target 1", 'needs an engine with role = "prefill"'),
+        ("replicas", "--disaggregate always", "needs an engine whose `role`"),
+        ("replicas", "--itl-target 1", "needs an engine whose `role`"),
         ("pd", "--disaggregate never --ttft-target 1", "--ttft-target is only for --disaggregate auto"),
-        ("pd", "--no-enable-prefix-caching", '"prefill" needs prefix caching'),
+        ("pd", "--no-enable-prefix-caching", "`role` needs prefix caching"),
         ("pcd", "--no-enable-prefix-caching", "an offloader, which needs prefix caching"),
         ("replicas", "--kv-events ipc://events", "--kv-events describes one engine"),
     ],
@@ -122,3 +123,17 @@ def test_a_flag_that_cannot_work_is_refused(deploy, topology, flags, expected):
 def test_a_wrong_node_is_refused(deploy, topology, node, expected):
     with pytest.raises(SetupError, match=re.escape(expected)):
         deploy(topology, node=node)
+
+
+@pytest.mark.parametrize(
+    ("topology", "flags", "expected"),
+    [
+        ("pd", (), "`role` in [engines.prefill]"),
+        ("pcd", (), "The topology's offloader"),
+        ("replicas", ("--kv-transfer", "auto"), "--kv-transfer"),
+    ],
+)
+def test_an_encoder_has_no_kv_to_hand_over(deploy, tmp_path, topology, flags, expected):
+    write_encoder(encoder := tmp_path / "encoder")
+    with pytest.raises(SetupError, match=re.escape(f"{expected} does not apply")):
+        deploy(topology, *flags, model=encoder)

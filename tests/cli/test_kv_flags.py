@@ -3,7 +3,7 @@ import argparse
 import pytest
 
 from greenroom.cli import serve
-from greenroom.cli.kv_flags import check_kv_flags
+from greenroom.cli.kv_flags import check_tiers
 from greenroom.cli.main import main
 from greenroom.spec.errors import SetupError
 
@@ -38,5 +38,5 @@ def test_a_mistyped_flag_does_not_print_the_password(monkeypatch, capsys):
 def test_nobody_is_told_to_close_a_folder_like_tmp(tmp_path):
     tmp_path.chmod(0o1777)
     with pytest.raises(SetupError, match="Name a subfolder") as refusal:
-        check_kv_flags(parse("--kv-disk-dir", str(tmp_path)))
+        check_tiers(parse("--kv-disk-dir", str(tmp_path)))
     assert "chmod" not in str(refusal.value)
