@@ -53,6 +53,9 @@ class PrefixIndex:
     def __contains__(self, key: object) -> bool:
         return key in self._nodes
 
+    def __iter__(self) -> Iterator[BlockKey]:
+        return iter(self._nodes)
+
     def entries(self) -> Iterator[tuple[BlockKey, BlockKey | None, int, float, int]]:
         """Each block's key, parent, size, cost and uses, parents first. Adding them makes a like index."""
         # The least worth first, since a new index knows only the order in which blocks were added.

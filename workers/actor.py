@@ -1,33 +1,42 @@
 """The worker actor. Loading and steps are jobs, so the host answers messages while they run."""
 
+import logging
 from dataclasses import dataclass
 from functools import partial
 
-from greenroom.spec.options import Deployment, ServedModel, WorkerOptions
-from greenroom.transport.actor import Actor, PeerUp, Runtime
+from greenroom.kernels.backend import BlockMover
+from greenroom.spec.errors import SetupError
+from greenroom.spec.options import Deployment
+from greenroom.transport.actor import Actor, PeerDown, PeerUp, Runtime
 from greenroom.transport.messages import (
     BlocksMoved,
-    CacheInfo,
+    BlocksPulled,
     CompileGrammar,
     ForgetGrammar,
     GrammarCompiled,
     MoveBlocks,
+    PullBlocks,
     Step,
     WorkerReady,
 )
+from greenroom.transport.windows import Windows
 from greenroom.workers.blocks import BlockPort, Moving
 from greenroom.workers.grammar import Grammar, GrammarError
 from greenroom.workers.grammar_compiler import GrammarCompiler
+from greenroom.workers.puller import Puller
 from greenroom.workers.runner import OverlappingRunner, Runner
 from greenroom.workers.startup import start_runner
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Loaded:
     runner: Runner
-    cache: CacheInfo
+    ready: WorkerReady
     compiler: GrammarCompiler
-    port: BlockPort | None  # if there are tiers
+    port: BlockPort | None = None  # if there are tiers, or other engines
+    puller: Puller | None = None
 
 
 @dataclass(frozen=True)
@@ -45,12 +54,22 @@ def _wait(runner: OverlappingRunner) -> StepDone:
     return StepDone()
 
 
-def _load(model: ServedModel, options: WorkerOptions) -> Loaded:
-    runner, cache = start_runner(model.checkpoint, options, model.batch)
+def _load(runtime: Runtime, deployment: Deployment) -> Loaded:
+    topology, model = deployment.topology, deployment.model_of(runtime.name)
+    windows = Windows(deployment, runtime.name)
+    runner, cache = start_runner(model.checkpoint, deployment.worker_options(runtime.name), model.batch)
     runner.reports_forced_tokens = model.speculative != "off"
-    port = BlockPort(runner.executor, cache) if model.tiers.any else None
-    cache = port.marked(cache, model.tiers.codec) if port else cache
-    return Loaded(runner, cache, GrammarCompiler(model.checkpoint), port)
+    compiler = GrammarCompiler(model.checkpoint)
+    num_uses = model.tiers.any + topology.has_other_engines(topology.actors[runtime.name].model)
+    if num_uses and isinstance(runner.executor, BlockMover):
+        port = BlockPort(runner.executor, cache, num_uses, windows.node)
+        ready = WorkerReady(port.marked(cache, model.tiers.codec), windows.serve(port.staging))
+        return Loaded(runner, ready, compiler, port, Puller(runtime, port.staging, windows))
+    if model.tiers.any:
+        raise SetupError("This back end cannot move KV blocks to a tier.", "Use the cpu or triton back end.")
+    if num_uses:
+        log.warning("This back end cannot move KV blocks, so its engine neither lends nor borrows any.")
+    return Loaded(runner, WorkerReady(cache), compiler)
 
 
 def _compile(compiler: GrammarCompiler, request: CompileGrammar) -> Compiled | GrammarCompiled:
@@ -64,12 +83,11 @@ class Worker(Actor):
     def __init__(self, runtime: Runtime, deployment: Deployment) -> None:
         super().__init__(runtime)
         self._scheduler = deployment.topology.peer(runtime.name, "scheduler")
-        self._served = deployment.model_of(runtime.name)
-        self._options = deployment.worker_options(runtime.name)
+        self._deployment = deployment
         self._model: Loaded | None = None
 
     async def start(self) -> None:
-        self.run_job(partial(_load, self._served, self._options))
+        self.run_job(partial(_load, self.runtime, self._deployment))
 
     def handle(self, message: object) -> None:
         if isinstance(message, Loaded):
@@ -90,6 +108,8 @@ class Worker(Actor):
                 self.run_job(partial(runner.run, message), reply_to=self._scheduler)
             case MoveBlocks() if model.port:
                 self.run_job(partial(model.port.move, message))
+            case PullBlocks() if model.puller:
+                model.puller.pull(message)
             case Moving():
                 self.runtime.run_waiting_job(message.finish)
             case CompileGrammar():
@@ -97,15 +117,17 @@ class Worker(Actor):
             case Compiled(number, grammar):
                 runner.grammars[number] = grammar
                 self.send(self._scheduler, GrammarCompiled(number, None))
-            case GrammarCompiled() | BlocksMoved():
+            case GrammarCompiled() | BlocksMoved() | BlocksPulled():
                 self.send(self._scheduler, message)
             case ForgetGrammar(number):
                 # In its turn, since a step that is still queued may admit a sequence that was since aborted.
                 self.run_job(partial(runner.forget_grammar, number))
             case PeerUp(self._scheduler):
-                self.send(
-                    self._scheduler, WorkerReady(model.cache, model.port.staging.info if model.port else None)
-                )
+                self.send(self._scheduler, model.ready)
+            case PeerUp(name) if model.puller:
+                model.puller.peer_up(name)
+            case PeerDown(name) if model.puller:
+                model.puller.peer_down(name)
 
     def progress(self) -> int | None:
         return self._model.runner.backend.progress() if self._model else None

@@ -1,4 +1,4 @@
-"""The worker's part in tiered KV: it copies blocks between its cache and the staging memory."""
+"""The worker's part in moving KV: it copies blocks between its cache and the staging memory."""
 
 import logging
 from collections.abc import Callable
@@ -8,7 +8,7 @@ import blake3
 import numpy as np
 from msgspec.structs import replace
 
-from greenroom.kernels.backend import BlockMover, Executor
+from greenroom.kernels.backend import BlockMover
 from greenroom.kv.codecs import open_codec
 from greenroom.spec.errors import SetupError
 from greenroom.spec.sizes import ceil_div, format_size
@@ -17,7 +17,7 @@ from greenroom.transport.staging import Staging
 
 log = logging.getLogger(__name__)
 
-# Blocks move between steps, so each direction has room for a few full steps' worth.
+# Blocks move between steps, so each part of the memory has room for a few full steps' worth.
 _STEPS_STAGED, _LEAST_BYTES, _MOST_SLOTS = 2, 32 << 20, 1024
 _TOUCHED_BYTES = 256 << 20
 
@@ -35,19 +35,16 @@ class Moving:
 
 
 class BlockPort:
-    def __init__(self, executor: Executor, cache: CacheInfo) -> None:
-        if not isinstance(executor, BlockMover):
-            raise SetupError(
-                "This back end cannot move KV blocks to a tier.", "Use the cpu or triton back end."
-            )
+    def __init__(self, executor: BlockMover, cache: CacheInfo, num_uses: int, node: str) -> None:
+        """Each use, the tiers or other engines, has a part of the staging memory for each direction."""
         self._executor = executor
         layout = executor.block_layout
         each_way = max(
             _STEPS_STAGED * ceil_div(cache.default_step_tokens, cache.block_size), _LEAST_BYTES // layout.size
         )
-        slots = 2 * min(each_way, _MOST_SLOTS, cache.num_blocks)
+        slots = 2 * num_uses * min(each_way, _MOST_SLOTS, cache.num_blocks)
         try:
-            self.staging = Staging.create(layout, slots)
+            self.staging = Staging.create(layout, slots, node)
         except OSError as error:
             raise SetupError(
                 f"Cannot get {format_size(slots * layout.size)} of shared memory: {error.strerror}.",

@@ -62,9 +62,11 @@ def start_runner(
     _log_loaded(loader, began, numerics)
     key = _key(loader.digest, config, checkpoint.quantization, numerics)
     in_flight = STEPS_IN_FLIGHT if isinstance(runner, OverlappingRunner) else 1
-    return runner, CacheInfo(
+    cache = CacheInfo(
         plan.num_blocks, batch.block_size, kv_dtype, plan.max_model_len, key, rows[0], in_flight
     )
+    weights_key = _key(loader.digest, config, checkpoint.quantization)
+    return runner, msgspec.structs.replace(cache, weights_key=weights_key, numerics=numerics)
 
 
 def start_encoder(
@@ -94,10 +96,12 @@ def start_encoder(
     log.info("Encoder: inputs of up to %d tokens, pooling %r", max_model_len, encoder.pooling)
     _log_loaded(loader, began, loader.numerics)
     key = _key(loader.digest, config, encoder, loader.numerics)
+    limits = CacheInfo(0, batch.block_size, "none", max_model_len, key, batch.max_num_batched_tokens)
+    weights_key = _key(loader.digest, config, encoder)
     return (
         backend,
         executor,
-        CacheInfo(0, batch.block_size, "none", max_model_len, key, batch.max_num_batched_tokens),
+        msgspec.structs.replace(limits, weights_key=weights_key, numerics=loader.numerics),
     )
 
 

@@ -1,28 +1,31 @@
-"""The offloader keeps KV blocks in the tiers, by key. It outlives the engine, and the engine does without it.
+"""The offloader keeps KV blocks in the tiers, by key. It outlives its engines, and they do without it.
 
 Its handlers only decide. Whatever touches a tier or a block's bytes is a job, so nothing waits on a slow one.
+A block's key covers its model's key, so engines find each other's blocks only where those are equal.
 """
 
 import logging
 import time
-from dataclasses import dataclass
 from functools import partial
 
+from greenroom.actors.offloader.fetching import Fetching
 from greenroom.actors.offloader.level import Done, Level
 from greenroom.actors.offloader.passage import Passage, reuse_freed_memory
+from greenroom.actors.offloader.storing import Storing
+from greenroom.kv.feed import BlockFeed
 from greenroom.kv.keys import BlockKey
 from greenroom.kv.retention import Retention
 from greenroom.kv.tiers import open_tiers
-from greenroom.kv.tiers.tier import Block, RecordsModels
+from greenroom.kv.tiers.tier import ListsKeys, RecordsModels
 from greenroom.spec.options import Deployment
 from greenroom.spec.sizes import format_size
-from greenroom.spec.topology import SUPERVISOR
 from greenroom.transport.actor import Actor, PeerDown, Runtime
 from greenroom.transport.messages import (
-    Drain,
     Drained,
     Fetch,
     Fetched,
+    FlushTiers,
+    ListBlocks,
     Offer,
     OpenTiers,
     Store,
@@ -31,36 +34,32 @@ from greenroom.transport.messages import (
     TierReport,
     Wanted,
 )
+from greenroom.transport.windows import Windows
 
 log = logging.getLogger(__name__)
 
-_POLL_S = 0.5  # for the tiers to say what they lack of a chain. One that takes longer goes without it
-_DRAIN_POLL_S = 0.02
 _UNKNOWN_CAPACITY = 20 * 10**9  # of a store that bounds itself, for sessions' quotas
-
-
-@dataclass(eq=False)
-class Poll:
-    offer: Offer
-    first_wanted: int
-    unanswered: int
-    is_open: bool = True
 
 
 class Offloader(Actor):
     def __init__(self, runtime: Runtime, deployment: Deployment) -> None:
         super().__init__(runtime)
         topology = deployment.topology
-        self._scheduler, self._gateway = topology.peer(runtime.name, "scheduler"), topology.gateway
+        self._router, self._gateway = topology.peer(runtime.name, "router"), topology.gateway
         self._model_name = topology.actors[runtime.name].model
         self._model = model = deployment.model_of(runtime.name)
         self._levels = [
-            Level(name, tier, runtime, model.tiers.read_timeout_s, is_cold=name != "ram")
+            Level(name, tier, runtime, model.tiers.read_timeout_s, self._report, is_cold=name != "ram")
             for name, tier in open_tiers(model.tiers).items()
         ]
         reuse_freed_memory()
+        self._windows = Windows(deployment, runtime.name)
+        self._storing = Storing(runtime, self._levels, self._announce)
+        self._feed = BlockFeed(runtime.name, partial(self.send, self._router))
+        # A tier that cannot say what it has lost would fill the router's index for ever.
+        self._listed = {level.name: level.tier for level in self._levels if isinstance(level.tier, ListsKeys)}
         self._retentions: dict[Level, Retention] = {}
-        self._passage: Passage | None = None  # to the present engine
+        self._passages: dict[str, Passage] = {}  # by scheduler
 
     def handle(self, message: object) -> None:
         match message:
@@ -68,28 +67,36 @@ class Offloader(Actor):
                 then()
             case OpenTiers():
                 self._open(message)
-            case Fetch():
-                self._fetch(message, self._passage, 0, self._levels)
-            case Offer():
-                self._poll(message)
-            case Poll():
-                self._close(message)
-            case Store():
-                self._store(message)
-            case PeerDown(self._scheduler):
-                self._passage = None
-            case Drain() if any(level.num_queued for level in self._levels):
-                self.post(message, _DRAIN_POLL_S)
-            case Drain():
-                self.send(SUPERVISOR, Drained())
+            case Fetch(scheduler) if scheduler in self._passages:
+                Fetching(message, self._passages[scheduler]).ask(self._levels)
+            case Fetch(scheduler, number):
+                self.send(scheduler, Fetched(number, 0))
+            case Offer(scheduler) if scheduler in self._passages:
+                self._keep_sessions(message, self._passages[scheduler])
+                self._storing.poll(message)
+            case Offer(scheduler, number, chain):
+                self.send(scheduler, Wanted(number, len(chain)))
+            case Store(scheduler) if scheduler in self._passages:
+                self._storing.store(message, self._passages[scheduler])
+            case Store(scheduler, number):
+                self.send(scheduler, Stored(number))
+            case FlushTiers(scheduler):
+                self._flush(scheduler, self._levels)
+            case ListBlocks():
+                self._list()
+            case PeerDown(self._router):
+                self._feed.stop()
+            case PeerDown(name):
+                self._close(name)
 
     def _open(self, opening: OpenTiers) -> None:
+        self._close(opening.scheduler)
         try:
-            self._passage = passage = Passage(opening.staging, self._model)
+            window = self._windows.open_writable(opening.staging, opening.epoch)
         except OSError as error:
-            self._passage = None
-            log.warning("Cannot share memory with the worker, so the KV tiers are not used: %s", error)
+            log.warning("Cannot reach the memory of %s, so it has no KV tiers: %s", opening.scheduler, error)
             return
+        self._passages[opening.scheduler] = passage = Passage(self.runtime, opening, window, self._model)
         for level in self._levels:
             tier = level.tier
             if level not in self._retentions:
@@ -97,10 +104,14 @@ class Offloader(Actor):
                 quota = int(self._model.sessions.quota * capacity / passage.stored_size(level))
                 self._retentions[level] = Retention(quota, level.retain)
                 self._describe(level, passage.stored_size(level))
-            level.run("use", partial(tier.use, [], 0), lambda *_, level=level: self._report(level))
+            level.run("use", partial(tier.use, [], 0), lambda *_, level=level: level.report())
             if isinstance(tier, RecordsModels):
                 note = partial(tier.note_model, opening.model_key, self._model.checkpoint.path)
                 level.run("write", note, partial(self._explain_misses, level))
+
+    def _close(self, scheduler: str) -> None:
+        if passage := self._passages.pop(scheduler, None):
+            passage.close()
 
     def _describe(self, level: Level, block_bytes: int) -> None:
         capacity, block = level.tier.capacity_bytes, format_size(block_bytes)
@@ -125,95 +136,43 @@ class Offloader(Actor):
                 self._model.checkpoint.path,
             )
 
-    def _fetch(self, fetch: Fetch, passage: Passage | None, found: int, levels: list[Level]) -> None:
-        """Each tier goes on from where the quicker ones ended."""
-        left, size = len(fetch.keys) - found, self._model.batch.block_size
-        if not (passage and left and levels):
-            self.send(self._scheduler, Fetched(fetch.number, found))
-            return
-        level, *slower = levels
-
-        def go_on(count: int | None, seconds: float) -> None:
-            level.speed.observe(count, seconds, time.monotonic())
-            count = count or 0
-            self._fetch(fetch, passage, found + count, slower)
-            read_bytes = count * passage.stored_size(level)
-            self._report(level, queries=left * size, hits=count * size, read_bytes=read_bytes, read_s=seconds)
-
-        if not level.can_read():
-            self._fetch(fetch, passage, found, slower)
-        elif level.speed.is_slower_than(fetch.recompute_s, left, time.monotonic()):
-            self._fetch(fetch, passage, found, slower)
-            self._report(level, skipped_reads=1)
-        else:
-            level.run("read", partial(passage.read, level, fetch.keys[found:], fetch.slots[found:]), go_on)
-
-    def _poll(self, offer: Offer) -> None:
+    def _keep_sessions(self, offer: Offer, passage: Passage) -> None:
         now = time.monotonic()
         for level, retention in self._retentions.items():
             retention.expire(now)
             if session := offer.session:
                 until = now + (self._model.sessions.ttl_s if session.ttl_s is None else session.ttl_s)
-                retention.keep(offer.scope.tenant, (offer.scope.salt, session.key), offer.chain, until)
+                name = (passage.model_key, offer.scope.salt, session.key)
+                retention.keep(offer.scope.tenant, name, offer.chain, until)
             level.tell_retained()
-        asked = [level for level in self._levels if level.can_take("use")]
-        poll = Poll(offer, len(offer.chain), len(asked))
+
+    def _flush(self, asker: str, levels: list[Level]) -> None:
+        """It waits its turn behind each tier's writes, and not for idleness: other engines go on writing."""
+        if levels:
+            levels[0].run("wait", lambda: None, lambda *_: self._flush(asker, levels[1:]))
+        else:
+            self.send(asker, Drained())
+
+    def _list(self) -> None:
+        """A tier is listed in its turn among the writes, so the router hears of all in their true order."""
+
+        def tell(place: str, keys: list[BlockKey] | None, seconds: float) -> None:
+            self._feed.stored(place, keys or [])
+            self._feed.flush()
+
+        self._feed.start({})
         for level in self._levels:
-            if level in asked:
-                level.run(
-                    "use", partial(level.tier.use, offer.chain, offer.first), partial(self._hear, poll, level)
-                )
-            else:
-                self._report(level, dropped_blocks=max(0, len(offer.chain) - offer.first))
-        self.post(poll, _POLL_S if asked else 0)
+            if tier := self._listed.get(level.name):
+                level.run("use", tier.keys, partial(tell, level.name))
 
-    def _hear(self, poll: Poll, level: Level, held: int | None, seconds: float) -> None:
-        chain = poll.offer.chain
-        if held is not None and poll.is_open and level.can_take("write", size=1):
-            level.want(chain[held:])
-            poll.first_wanted = min(poll.first_wanted, held)
-        elif held != len(chain):
-            self._report(level, dropped_blocks=max(0, len(chain) - max(held or 0, poll.offer.first)))
-        poll.unanswered -= 1
-        if not poll.unanswered:
-            self._close(poll)
+    def _announce(self, writer: Passage, change: TierChange) -> None:
+        if self._model.kv_events:
+            writer.tell(change)
+        if change.tier in self._listed:
+            self._feed.stored(change.tier, change.stored)
+            self._feed.removed(change.tier, change.removed)
+            self._feed.flush()
 
-    def _close(self, poll: Poll) -> None:
-        if poll.is_open:
-            poll.is_open = False
-            self.send(self._scheduler, Wanted(poll.offer.number, poll.first_wanted))
-
-    def _store(self, store: Store) -> None:
-        def hand_out(passage: Passage, blocks: list[Block]) -> None:
-            self.send(self._scheduler, Stored(store.number))
-            for level in self._levels:
-                own = [block for block in blocks if level.claim(block.key)]
-                for first in range(0, len(own), passage.blocks_at_once):
-                    self._write(passage, level, own[first : first + passage.blocks_at_once])
-
-        if passage := self._passage:
-            self.run_job(lambda: Done(partial(hand_out, passage, passage.take(store))))
-        else:
-            self.send(self._scheduler, Stored(store.number))
-
-    def _write(self, passage: Passage, level: Level, blocks: list[Block]) -> None:
-        def written(change: tuple[list[BlockKey], list[BlockKey]] | None, seconds: float) -> None:
-            if change is None:
-                self._report(level, dropped_blocks=len(blocks))
-                return
-            self._report(level, written_bytes=len(change[0]) * passage.stored_size(level), write_s=seconds)
-            if self._model.kv_events:
-                self.send(self._scheduler, TierChange(level.name, *change))
-
-        size = sum(len(block.data) for block in blocks)
-        if level.can_take("write", size):
-            level.run(
-                "write", lambda: (passage.write(level, blocks), level.tier.take_removed()), written, size
-            )
-        else:
-            written(None, 0.0)
-
-    def _report(self, level: Level, **counts: float) -> None:
-        counts["errors"], level.num_errors = level.num_errors, 0
+    def _report(self, level: Level, counts: dict[str, float]) -> None:
         report = TierReport(self._model_name, level.name, level.tier.used_bytes, counts, self.runtime.name)
         self.send(self._gateway, report)

@@ -20,27 +20,36 @@ MOST_QUEUED_JOBS = 1024
 _MOST_WANTED = 1 << 16
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 30.0
 
-Kind = Literal["read", "use", "write", "retain"]
+Kind = Literal["read", "use", "write", "retain", "wait"]
 Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
 class Done:
-    """A tier's job has ended. Calling `then` on the actor's own turn takes its result."""
+    """A job or a wait has ended. Calling `then` on the actor's own turn takes its result."""
 
     then: Callable[[], None]
 
 
 class Level:
-    def __init__(self, name: str, tier: Tier, runtime: Runtime, timeout_s: float, is_cold: bool) -> None:
+    def __init__(
+        self,
+        name: str,
+        tier: Tier,
+        runtime: Runtime,
+        timeout_s: float,
+        report: Callable[["Level", dict[str, float]], None],
+        is_cold: bool,
+    ) -> None:
         self.name = name
         self.tier = tier
         self.is_cold = is_cold  # its blocks go through the codec, if there is one
         self.num_queued = 0  # jobs other than reads
-        self.num_errors = 0  # since the last report
         self.speed = ReadSpeed(timeout_s)
         self._run = runtime.run_side_job
         self._timeout_s = timeout_s
+        self._report = report
+        self._num_errors = 0  # since the last report
         self._queued_bytes = 0
         self._wanted: OrderedDict[BlockKey, None] = OrderedDict()
         self._untold: dict[BlockKey, bool] = {}  # whether each is kept, where the tier believes otherwise
@@ -49,6 +58,10 @@ class Level:
         self._answers = True
         self._paused_until: dict[Kind, float] = {"use": 0.0, "write": 0.0}
         self._pauses_s: dict[Kind, float] = {}
+
+    def report(self, **counts: float) -> None:
+        counts["errors"], self._num_errors = self._num_errors, 0
+        self._report(self, counts)
 
     def can_read(self) -> bool:
         is_stuck = bool(self._reads_began) and time.monotonic() - self._reads_began[0] > self._timeout_s
@@ -128,7 +141,7 @@ class Level:
         then(outcome, seconds)
 
     def _fail(self, kind: Kind, error: TierError) -> None:
-        self.num_errors += 1
+        self._num_errors += 1
         self._answers &= kind == "write"  # a full disk can still be read
         paused: Kind = "write" if kind == "write" else "use"
         if (now := time.monotonic()) >= self._paused_until[paused]:

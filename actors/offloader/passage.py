@@ -2,15 +2,24 @@
 
 import contextlib
 import ctypes
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
 
-from greenroom.actors.offloader.level import Level
+from greenroom.actors.offloader.level import Done, Level
 from greenroom.kv.codecs import open_codec
 from greenroom.kv.keys import BlockKey
 from greenroom.kv.tiers.tier import Block
 from greenroom.spec.model_config import ModelConfig
 from greenroom.spec.options import ServedModel
-from greenroom.transport.messages import StagingInfo, Store
-from greenroom.transport.staging import Staging
+from greenroom.transport.actor import Runtime
+from greenroom.transport.messages import OpenTiers, Store
+from greenroom.transport.windows.window import WritableWindow
+
+log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -32,18 +41,51 @@ def reuse_freed_memory() -> None:
 
 
 class Passage:
-    def __init__(self, info: StagingInfo, model: ServedModel) -> None:
-        self._staging = Staging.open(info)
-        self.blocks_at_once = info.blocks_at_once
-        self._codec = open_codec(model.tiers.codec, info.layout) if model.tiers.codec else None
-        self._cost_per_block = info.layout.block_size / attention_crossover(model.checkpoint.config)
+    def __init__(
+        self, runtime: Runtime, opening: OpenTiers, window: WritableWindow, model: ServedModel
+    ) -> None:
+        layout = opening.staging.layout
+        self.window = window
+        self.model_key = opening.model_key
+        self.block_size = layout.block_size
+        self.blocks_at_once = opening.staging.blocks_at_once
+        self.is_open = True
+        self._runtime = runtime
+        self._scheduler = opening.scheduler
+        self._size = layout.size
+        self._codec = open_codec(model.tiers.codec, layout) if model.tiers.codec else None
+        self._cost_per_block = layout.block_size / attention_crossover(model.checkpoint.config)
+
+    def close(self) -> None:
+        self.is_open = False
+        self.window.close()
+
+    def tell(self, message: object) -> None:
+        self._runtime.send(self._scheduler, message)
+
+    def run(self, job: Callable[[], Result], then: Callable[[Result | None], None]) -> None:
+        """Uses the window on this engine's own thread, so that a frozen one holds up no tier and no other.
+
+        `then` gets None if that failed, or if the passage has closed: the slots may since hold other blocks.
+        """
+
+        def attempt() -> Done:
+            try:
+                result = job()
+            except OSError as error:
+                if self.is_open:
+                    log.warning("Could not exchange KV blocks with %s: %s", self._scheduler, error)
+                return Done(partial(then, None))
+            return Done(lambda: then(result if self.is_open else None))
+
+        self._runtime.run_side_job(attempt, f"window-{self._scheduler}")
 
     def stored_size(self, level: Level) -> int:
-        return self._codec.size if self._codec and level.is_cold else self._staging.info.layout.size
+        return self._codec.size if self._codec and level.is_cold else self._size
 
     def take(self, store: Store) -> list[Block]:
         """Copies them, so that the slots are free at once however slow a tier is."""
-        pairs = zip(store.links, self._staging.views(store.slots), strict=True)
+        pairs = zip(store.links, self.window.read(store.slots), strict=True)
         return [
             Block(key, parent, bytes(view), 1 + index * self._cost_per_block)
             for (key, parent, index), view in pairs
@@ -54,8 +96,7 @@ class Passage:
             blocks = [block._replace(data=self._codec.encode(block.data)) for block in blocks]
         return level.tier.write(blocks)
 
-    def read(self, level: Level, keys: list[BlockKey], slots: list[int]) -> int:
-        targets = self._staging.views(slots)
+    def read(self, level: Level, keys: list[BlockKey], targets: list[memoryview]) -> int:
         if not (self._codec and level.is_cold):
             return level.tier.read(keys, targets)
         encoded = [memoryview(bytearray(self._codec.size)) for _ in keys]

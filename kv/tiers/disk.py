@@ -91,6 +91,10 @@ class DiskTier:
                 pass
         return self._catalog.take_removed()
 
+    def keys(self) -> list[BlockKey]:
+        with self._changing(self._lock_wait_s):
+            return list(self._catalog.index)
+
     def note_model(self, model_key: bytes, name: str) -> list[str]:
         """Records that this model uses the folder. Returns the names recorded under other keys, printable."""
         with self._changing(self._lock_wait_s) as folder:

@@ -65,6 +65,10 @@ class RamTier:
         removed, self._removed = self._removed, {}
         return list(removed)
 
+    def keys(self) -> list[BlockKey]:
+        self._settle()
+        return list(self._index)
+
     def _settle(self) -> None:
         while self._misfits:
             for key in self._index.remove(self._misfits.popleft()):

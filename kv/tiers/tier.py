@@ -55,3 +55,10 @@ class RecordsModels(Protocol):
 
     def note_model(self, model_key: bytes, name: str) -> list[str]:
         """Returns the names that it has noted under other keys."""
+
+
+@runtime_checkable
+class ListsKeys(Protocol):
+    """A tier that knows all that it holds, and reports all that it loses. A router can follow it."""
+
+    def keys(self) -> list[BlockKey]: ...

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from greenroom.actors.offloader import actor, level
+from greenroom.actors.offloader import actor, fetching, level
 from greenroom.actors.topologies import find_topology
 from greenroom.kv.tiers.ram import RamTier
 from greenroom.kv.tiers.tier import TierError
@@ -50,7 +50,7 @@ class Rig:
         )
         self.ram, self.disk = Faulty(ram_blocks * SIZE), Faulty(100 * SIZE)
         clock = SimpleNamespace(monotonic=lambda: self.now, perf_counter=self.tick)
-        for module in (actor, level):
+        for module in (actor, fetching, level):
             monkeypatch.setattr(module, "time", clock)
         monkeypatch.setattr(actor, "open_tiers", lambda _: {"ram": self.ram, "disk": self.disk})
         runtime = SimpleNamespace(
