@@ -89,7 +89,7 @@ def test_a_busy_port(tiny):
         assert f"Port {port} on 127.0.0.1 is already in use" in refusal(tiny, "--port", port)
 
 
-@pytest.mark.parametrize("topology", ["default", "split"])
+@pytest.mark.parametrize("topology", ["default", "split", "pd"])
 def test_too_little_memory(tiny, topology):
     message = refusal(tiny, "--topology", topology, "--kv-cache-size", "900TB")
     assert message.startswith("Too little memory")
@@ -130,6 +130,10 @@ def test_a_mistake_in_a_topology(tiny, tmp_path, old, new, expected):
 def test_a_mistake_in_a_models_table(tiny, tmp_path, table, flags, expected):
     (path := tmp_path / "mine.toml").write_text(f"[models.a]\npath = '{tiny}'\n{table}")
     assert expected in refusal(None, "--topology", path, *flags)
+
+
+def test_a_routing_flag_with_one_engine(tiny):
+    assert "--disaggregate needs several engines" in refusal(tiny, "--disaggregate", "always")
 
 
 def test_no_model():
