@@ -24,6 +24,7 @@ class Engine:
     # Prompts that it has yet to compute or receive, its own or for another engine.
     backlog_tokens: int = 0
     expected: Counter[bytes] = field(default_factory=Counter)  # their blocks' hints
+    handed_over: set[Route] = field(default_factory=set)  # its routes that wait for another's computing
     _promises: dict[Route, tuple[int, list[bytes]]] = field(default_factory=dict)
     _promised_tokens: int = 0
 
@@ -43,6 +44,11 @@ class Engine:
     def is_idle(self) -> bool:
         return not (self.routes or self._promises or self.trial)
 
+    @property
+    def num_streams(self) -> int:
+        """That a prompt would stall if it were computed here next."""
+        return len(self.routes) - len(self.handed_over)
+
     def suits(self, route: Route) -> bool:
         cache, submit = self.status.cache, route.submit
         fits = len(submit.token_ids) + submit.max_tokens <= cache.max_model_len
@@ -56,6 +62,7 @@ class Engine:
 
     def settle(self, route: Route) -> None:
         """The route's prompt is computed, or is wanted no more."""
+        self.handed_over.discard(route)
         tokens, hints = self._promises.pop(route, (0, []))
         self._promised_tokens -= tokens
         self.backlog_tokens = min(self.backlog_tokens, self._promised_tokens)

@@ -84,6 +84,8 @@ class Placement:
         own.engine.promise(route, len(tokens) - blocks * size, hints[own.blocks :])
         if lender is own:
             return Plan(own.engine)
+        if helper:
+            own.engine.handed_over.add(route)
         first = max(own.blocks, lender.blocks)
         lender.engine.promise(route, (blocks - first) * size, hints[lender.blocks : blocks])
         # Only a sequence of its own makes a lender read its tiers, or wait for what it is computing.
@@ -159,7 +161,7 @@ class Placement:
             """The prompt waits for the backlog and for itself, and every stream there waits for it."""
             compute_s = (blocks - has) * size * option.token_s
             first_token_s = option.engine.backlog_tokens * option.token_s + compute_s + extra_s
-            return waiting * first_token_s + stalling * compute_s * len(option.engine.routes)
+            return waiting * first_token_s + stalling * compute_s * option.engine.num_streams
 
         def remote_cost(helper: Option) -> float:
             moved = (max(0, own.blocks - helper.blocks) + blocks - own.blocks) * size

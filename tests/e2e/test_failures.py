@@ -4,12 +4,11 @@ import http.client
 import os
 import shutil
 import signal
-import textwrap
 
 import pytest
 
 from support.server import Server, wait_until
-from support.serving import KINDS, answer, body, endless_stream, frozen, read_events, supervised
+from support.serving import KINDS, answer, body, endless_stream, frozen, read_events, supervised, with_worker
 
 HANG_TIMEOUT_S = 2
 ENGINE = {"scheduler", "worker"}
@@ -141,16 +140,6 @@ def test_starts_that_keep_failing_reach_the_limit_however_slow_they_are(tiny, tm
         assert server.process.wait(60) == 1
         assert "model.safetensors" in server.log().partition("error: ")[2]
         assert "Traceback" not in server.log()
-
-
-def with_worker(folder, source):
-    """The environment in which hosts run `source`'s subclass of the real worker."""
-    imports = "import threading, time\nfrom greenroom.workers.actor import Step, Worker\n"
-    (folder / "odd_worker.py").write_text(imports + textwrap.dedent(source))
-    (folder / "sitecustomize.py").write_text(
-        "from greenroom.actors.registry import ACTOR_CLASSES\nACTOR_CLASSES['worker'] = 'odd_worker:Odd'\n"
-    )
-    return {"PYTHONPATH": str(folder)}
 
 
 def test_a_long_step_is_not_a_hang_but_a_stuck_one_is(tiny, tmp_path):

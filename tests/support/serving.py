@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import textwrap
 from contextlib import contextmanager, suppress
 
 from greenroom.actors.topologies import SHIPPED
@@ -51,3 +52,13 @@ def frozen(pid):
     finally:
         with suppress(ProcessLookupError):
             os.kill(pid, signal.SIGCONT)
+
+
+def with_worker(folder, source):
+    """The environment in which hosts run `source`'s subclass of the real worker."""
+    imports = "import threading, time\nfrom greenroom.workers.actor import Step, Worker\n"
+    (folder / "odd_worker.py").write_text(imports + textwrap.dedent(source))
+    (folder / "sitecustomize.py").write_text(
+        "from greenroom.actors.registry import ACTOR_CLASSES\nACTOR_CLASSES['worker'] = 'odd_worker:Odd'\n"
+    )
+    return {"PYTHONPATH": str(folder)}

@@ -1,0 +1,103 @@
+"""Real engines that die at a chosen token: no client can tell, unless its own request is at fault."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from support.server import Server, wait_until
+from support.serving import body, read_events, supervised, with_worker
+
+POISON = 13
+# It dies once for each file in a folder, when a sequence has generated as many tokens as the file's name
+# says, and always of a prompt that holds the poison twice.
+WORKER = """
+    import os, pathlib
+
+    class Odd(Worker):
+        prompts = {{}}
+
+        def handle(self, message):
+            if isinstance(message, Step):
+                self.prompts |= {{new.slot: new.prompt_length for new in message.admissions}}
+                if any(new.token_ids[:2] == [{poison}] * 2 for new in message.admissions):
+                    os._exit(1)
+                generated = max(start - self.prompts[slot] for slot, start, *_ in message.spans)
+                for order in pathlib.Path({folder!r}).iterdir():
+                    if generated >= int(order.name):
+                        order.unlink()
+                        os._exit(1)
+            super().handle(message)
+"""
+LONG = list(range(20, 120))
+REQUESTS = {
+    "sampled": {"prompt": LONG, "temperature": 0.9, "top_p": 0.9, "n": 2},
+    "penalised": {
+        "temperature": 0.7,
+        "presence_penalty": 1.5,
+        "frequency_penalty": 0.7,
+        "repetition_penalty": 1.3,
+        "ignore_eos": False,
+        "min_tokens": 40,
+    },
+    "constrained": {"structured_outputs": {"regex": "([a-z]{2,5} [0-9]{3}, ){30}"}, "ignore_eos": False},
+    "echoed": {"prompt": LONG, "echo": True, "temperature": 0},
+}
+
+
+@pytest.fixture(scope="module")
+def orders(tmp_path_factory):
+    return tmp_path_factory.mktemp("orders")
+
+
+@pytest.fixture(scope="module")
+def server(tiny, orders, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pd")
+    env = with_worker(folder, WORKER.format(poison=POISON, folder=str(orders)))
+    flags = supervised(folder, "pd", max_restarts=1000)
+    with Server(tiny, *flags, "--disaggregate", "always", env=env) as server:
+        yield server
+
+
+def streamed(server, fields):
+    """Each choice's text, tokens, scores and ending, and the usage."""
+    request = body(max_tokens=48, stream=True, stream_options={"include_usage": True}, **fields)
+    *events, last = read_events(server.open("/v1/completions", request))
+    choices = {}
+    for choice in (choice for event in events for choice in event["choices"]):
+        whole = choices.setdefault(choice["index"], {"text": "", "tokens": [], "token_logprobs": []})
+        whole["text"] += choice["text"]
+        whole["finish_reason"] = choice["finish_reason"]
+        for field in ("tokens", "token_logprobs"):
+            whole[field] += (choice["logprobs"] or {}).get(field, [])
+    return choices, last["usage"]["total_tokens"]
+
+
+def all_at_once(server):
+    with ThreadPoolExecutor(len(REQUESTS)) as pool:
+        return list(pool.map(lambda fields: streamed(server, fields), REQUESTS.values()))
+
+
+def test_streams_go_on_with_the_tokens_that_they_would_have_had(server, orders):
+    expected = all_at_once(server)
+    assert server.metric("greenroom:transferred_tokens_total") == 96
+    assert all(len(choices[0]["tokens"]) >= 40 for choices, _ in expected)
+    for generated in (5, 17, 30):  # the third finds no engine up, and waits for one
+        (orders / str(generated)).touch()
+    assert all_at_once(server) == expected
+    assert not list(orders.iterdir()) and server.metric("greenroom:replays_total") >= 3
+    assert "Traceback" not in server.log()
+
+
+def test_a_request_that_kills_every_engine_fails_alone(server):
+    server.wait_healthy()
+    expected = streamed(server, {})
+    with ThreadPoolExecutor() as pool:
+        poisoned = pool.submit(server.post, "/v1/completions", body(prompt=[POISON] * 2))
+        while not poisoned.done():
+            assert streamed(server, {}) == expected
+    status, reply = poisoned.result()
+    assert status == 500 and "crashed the engine" in json.dumps(reply)
+    server.wait_healthy()
+    wait_until(lambda: server.metric("vllm:num_requests_running") == 0)
+    assert "Traceback" not in server.log()
