@@ -41,7 +41,7 @@ REQUESTS = {
         "min_tokens": 40,
     },
     "constrained": {"structured_outputs": {"regex": "([a-z]{2,5} [0-9]{3}, ){30}"}, "ignore_eos": False},
-    "echoed": {"prompt": LONG, "echo": True, "temperature": 0},
+    "echoed": {"prompt": LONG[::-1], "echo": True, "temperature": 0},
 }
 
 
