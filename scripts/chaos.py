@@ -30,12 +30,14 @@ from greenroom.spec.options import DISAGGREGATION_MODES
 
 _MOST_SHOWN = 10
 _COUNTERS = {
-    "replays": "sequences replayed",
-    "disaggregated": "handed over",
-    "transferred_tokens": "tokens transferred",
-    "failed_transfers": "transfers failed",
-    "expired_leases": "leases expired",
-    "kv_tier_hits": "tokens read from tiers",
+    "greenroom:replays": "sequences replayed",
+    "greenroom:disaggregated": "handed over",
+    "greenroom:transferred_tokens": "tokens transferred",
+    "greenroom:failed_transfers": "transfers failed",
+    "greenroom:expired_leases": "leases expired",
+    "greenroom:kv_tier_hits": "tokens read from tiers",
+    "vllm:spec_decode_num_accepted_tokens": "draft tokens accepted",
+    "vllm:num_preemptions": "preemptions",
 }
 
 
@@ -87,7 +89,7 @@ def run(arguments: argparse.Namespace, flags: list[str], checkpoint: Checkpoint,
         print(f"Faults: {_tally(storm.landed)}; {storm.num_among_streams} among open streams")
         problems += [problem for _, problem in verdicts if problem]
         metrics = cluster.front.metrics()
-        counts = [f"{metrics.get(f'greenroom:{key}_total', 0):.0f} {name}" for key, name in _COUNTERS.items()]
+        counts = [f"{metrics.get(f'{key}_total', 0):.0f} {name}" for key, name in _COUNTERS.items()]
         print(f"Server: {cluster.restarts()} hosts restarted, {', '.join(counts)}")
         problems += leaks.in_engines(cluster, arguments.patience)
         problems += leaks.after_stop(cluster, site.temporary, shared_memory, arguments.patience)
