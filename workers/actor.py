@@ -4,6 +4,8 @@ import logging
 from dataclasses import dataclass
 from functools import partial
 
+from msgspec.structs import replace
+
 from greenroom.kernels.backend import BlockMover
 from greenroom.spec.errors import SetupError
 from greenroom.spec.options import Deployment
@@ -14,13 +16,14 @@ from greenroom.transport.messages import (
     CompileGrammar,
     ForgetGrammar,
     GrammarCompiled,
+    Losses,
     MoveBlocks,
     PullBlocks,
     Step,
     WorkerReady,
 )
 from greenroom.transport.windows import Windows
-from greenroom.workers.blocks import BlockPort, Moving
+from greenroom.workers.blocks import BlockPort, Moving, marked
 from greenroom.workers.grammar import Grammar, GrammarError
 from greenroom.workers.grammar_compiler import GrammarCompiler
 from greenroom.workers.puller import Puller
@@ -57,19 +60,25 @@ def _wait(runner: OverlappingRunner) -> StepDone:
 def _load(runtime: Runtime, deployment: Deployment) -> Loaded:
     topology, model = deployment.topology, deployment.model_of(runtime.name)
     windows = Windows(deployment, runtime.name)
+    windows.check()
     runner, cache = start_runner(model.checkpoint, deployment.worker_options(runtime.name), model.batch)
     runner.reports_forced_tokens = model.speculative != "off"
     compiler = GrammarCompiler(model.checkpoint)
+    losses = Losses(model.tiers.codec, topology.mixed_numerics)
     num_uses = model.tiers.any + topology.has_other_engines(topology.actors[runtime.name].model)
     if num_uses and isinstance(runner.executor, BlockMover):
         port = BlockPort(runner.executor, cache, num_uses, windows.node)
-        ready = WorkerReady(port.marked(cache, model.tiers.codec), windows.serve(port.staging))
-        return Loaded(runner, ready, compiler, port, Puller(runtime, port.staging, windows))
-    if model.tiers.any:
-        raise SetupError("This back end cannot move KV blocks to a tier.", "Use the cpu or triton back end.")
+        staging = replace(windows.serve(port.staging), losses=losses)
+        ready = WorkerReady(marked(cache, losses, staging.layout), staging)
+        return Loaded(runner, ready, compiler, port, Puller(runtime, port.staging, windows, losses))
+    if model.tiers.any or model.routing.kv_transfer != "auto":
+        raise SetupError(
+            "This back end cannot move KV blocks to a tier or another engine.",
+            "Use the cpu or triton back end.",
+        )
     if num_uses:
         log.warning("This back end cannot move KV blocks, so its engine neither lends nor borrows any.")
-    return Loaded(runner, WorkerReady(cache), compiler)
+    return Loaded(runner, WorkerReady(marked(cache, losses, None)), compiler)
 
 
 def _compile(compiler: GrammarCompiler, request: CompileGrammar) -> Compiled | GrammarCompiled:

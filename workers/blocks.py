@@ -10,9 +10,11 @@ from msgspec.structs import replace
 
 from greenroom.kernels.backend import BlockMover
 from greenroom.kv.codecs import open_codec
+from greenroom.kv.convert import common_layout
+from greenroom.spec.block_layout import BlockLayout
 from greenroom.spec.errors import SetupError
 from greenroom.spec.sizes import ceil_div, format_size
-from greenroom.transport.messages import BlocksMoved, CacheInfo, MoveBlocks
+from greenroom.transport.messages import BlocksMoved, CacheInfo, Losses, MoveBlocks
 from greenroom.transport.staging import Staging
 
 log = logging.getLogger(__name__)
@@ -32,6 +34,21 @@ class Moving:
     def finish(self) -> BlocksMoved:
         self.wait()
         return BlocksMoved(self.number)
+
+
+def marked(cache: CacheInfo, losses: Losses, layout: BlockLayout | None) -> CacheInfo:
+    """Any block may be computed on top of an inexact one, so each kind of loss changes every key."""
+    key = cache.model_key
+    if losses.mixed_numerics:
+        log.warning("mixed_numerics is inexact: an answer may now depend on which engines computed it")
+        # Deriving is a hash function of its own, so no exact key can come out of it.
+        key = blake3.blake3(cache.weights_key, derive_key_context="greenroom mixed_numerics 1").digest()
+    if losses.codec and layout:
+        stored = common_layout(layout) if losses.mixed_numerics else layout
+        mark = f"{losses.codec}/{open_codec(losses.codec, stored).version}"
+        log.warning("--kv-codec %s is lossy: an answer may now depend on what was cached", losses.codec)
+        key = blake3.blake3(key + mark.encode()).digest()
+    return replace(cache, model_key=key)
 
 
 class BlockPort:
@@ -55,14 +72,6 @@ class BlockPort:
         for first in range(0, len(blocks), step := self.staging.info.blocks_at_once):
             some = blocks[first : first + step]
             self.move(MoveBlocks(0, some, [0] * len(some), to_cache=True))
-
-    def marked(self, cache: CacheInfo, codec: str | None) -> CacheInfo:
-        """Any block may be computed on top of a lossy one, so a codec changes every key."""
-        if codec is None:
-            return cache
-        mark = f"{codec}/{open_codec(codec, self.staging.info.layout).version}"
-        log.warning("--kv-codec %s is lossy: an answer may now depend on what was cached", codec)
-        return replace(cache, model_key=blake3.blake3(cache.model_key + mark.encode()).digest())
 
     def move(self, order: MoveBlocks) -> BlocksMoved | Moving:
         staged = [np.frombuffer(view, np.uint8) for view in self.staging.views(order.slots)]

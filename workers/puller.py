@@ -7,8 +7,9 @@ import logging
 import threading
 from functools import partial
 
+from greenroom.kv.convert import Converter
 from greenroom.transport.actor import Runtime
-from greenroom.transport.messages import BlocksPulled, PullBlocks, StagingInfo
+from greenroom.transport.messages import BlocksPulled, Losses, PullBlocks, StagingInfo
 from greenroom.transport.staging import Staging
 from greenroom.transport.windows import Windows
 from greenroom.transport.windows.window import Window, closed_error
@@ -19,11 +20,12 @@ log = logging.getLogger(__name__)
 class Source:
     """One lender's memory, until the first failure. The pulls queued behind that one then fail at once."""
 
-    def __init__(self, info: StagingInfo, own: Staging, windows: Windows) -> None:
+    def __init__(self, info: StagingInfo, own: Staging, windows: Windows, converts: bool) -> None:
         self.info = info
         self.is_closed = False
         self._own = own
         self._windows = windows
+        self._converts = converts
         self._window: Window | None = None  # opened by the first pull, since that can take a while
         self._lock = threading.Lock()
 
@@ -44,20 +46,22 @@ class Source:
                 self._window.close()
 
     def _copy(self, order: PullBlocks) -> None:
+        if self.info.layout != self._own.info.layout and not self._converts:
+            raise ValueError("its blocks have another layout")
+        converter = Converter(self.info.layout, self._own.info.layout)
         if self._window is None and not self.is_closed:
             self._window = self._windows.open_to_pull(self.info)
         if self._window is None or self.is_closed:
             raise closed_error()
         blocks = self._window.read(order.their_slots)
         for block, target in zip(blocks, self._own.views(order.slots), strict=True):
-            target[:] = block
+            converter.convert(block, target)
 
 
 class Puller:
-    def __init__(self, runtime: Runtime, own: Staging, windows: Windows) -> None:
+    def __init__(self, runtime: Runtime, own: Staging, windows: Windows, losses: Losses) -> None:
         self._runtime = runtime
-        self._own = own
-        self._windows = windows
+        self._open = partial(Source, own=own, windows=windows, converts=losses.mixed_numerics)
         self._sources: dict[str, Source] = {}
         self._down: set[str] = set()
 
@@ -66,7 +70,7 @@ class Puller:
         source = self._sources.get(order.lender)
         if source is None or source.is_closed or source.info != order.staging:
             self._close(order.lender)
-            source = self._sources[order.lender] = Source(order.staging, self._own, self._windows)
+            source = self._sources[order.lender] = self._open(order.staging)
         if order.lender in self._down:  # no later news would close its window
             self._close(order.lender)
         self._runtime.run_side_job(partial(source.pull, order), f"pull-{order.lender}")

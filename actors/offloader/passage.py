@@ -1,4 +1,4 @@
-"""The way between one engine's staging memory and the tiers, through the codec where a tier is cold."""
+"""The way between one engine's staging memory and the tiers: a window, a change of layout, a codec."""
 
 import contextlib
 import ctypes
@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from greenroom.actors.offloader.level import Done, Level
 from greenroom.kv.codecs import open_codec
+from greenroom.kv.convert import Converter, common_layout
 from greenroom.kv.keys import BlockKey
 from greenroom.kv.tiers.tier import Block
 from greenroom.spec.model_config import ModelConfig
@@ -44,7 +45,8 @@ class Passage:
     def __init__(
         self, runtime: Runtime, opening: OpenTiers, window: WritableWindow, model: ServedModel
     ) -> None:
-        layout = opening.staging.layout
+        own, losses = opening.staging.layout, opening.staging.losses
+        layout = common_layout(own) if losses.mixed_numerics else own  # in the tiers
         self.window = window
         self.model_key = opening.model_key
         self.block_size = layout.block_size
@@ -53,7 +55,9 @@ class Passage:
         self._runtime = runtime
         self._scheduler = opening.scheduler
         self._size = layout.size
-        self._codec = open_codec(model.tiers.codec, layout) if model.tiers.codec else None
+        self._codec = open_codec(losses.codec, layout) if losses.codec else None
+        self._to_tiers = Converter(own, layout) if own != layout else None
+        self._from_tiers = Converter(layout, own) if own != layout else None
         self._cost_per_block = layout.block_size / attention_crossover(model.checkpoint.config)
 
     def close(self) -> None:
@@ -87,7 +91,7 @@ class Passage:
         """Copies them, so that the slots are free at once however slow a tier is."""
         pairs = zip(store.links, self.window.read(store.slots), strict=True)
         return [
-            Block(key, parent, bytes(view), 1 + index * self._cost_per_block)
+            Block(key, parent, self._copy(view), 1 + index * self._cost_per_block)
             for (key, parent, index), view in pairs
         ]
 
@@ -97,6 +101,21 @@ class Passage:
         return level.tier.write(blocks)
 
     def read(self, level: Level, keys: list[BlockKey], targets: list[memoryview]) -> int:
+        if self._from_tiers is None:
+            return self._decode(level, keys, targets)
+        common = [memoryview(bytearray(self._size)) for _ in keys]
+        count = self._decode(level, keys, common)
+        for block, target in zip(common[:count], targets, strict=False):
+            self._from_tiers.convert(block, target)
+        return count
+
+    def _copy(self, view: memoryview) -> bytes:
+        if self._to_tiers:
+            self._to_tiers.convert(view, common := memoryview(bytearray(self._size)))
+            return bytes(common)
+        return bytes(view)
+
+    def _decode(self, level: Level, keys: list[BlockKey], targets: list[memoryview]) -> int:
         if not (self._codec and level.is_cold):
             return level.tier.read(keys, targets)
         encoded = [memoryview(bytearray(self._codec.size)) for _ in keys]

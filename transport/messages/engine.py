@@ -19,6 +19,18 @@ class CacheInfo(Record, frozen=True):
     numerics: str = ""
 
 
+class NixlInfo(Record, frozen=True):
+    agent: bytes  # its metadata
+    address: int  # of the first slot, in the worker's process
+
+
+class Losses(Record, frozen=True):
+    """What may happen to an engine's blocks outside its cache. Its model key is marked for just these."""
+
+    codec: str | None = None  # in the cold tiers
+    mixed_numerics: bool = False  # conversion to and from other layouts
+
+
 class StagingInfo(Record, frozen=True):
     path: str
     name: str
@@ -26,7 +38,8 @@ class StagingInfo(Record, frozen=True):
     layout: BlockLayout
     node: str = ""  # the path is of use only there
     endpoint: str | None = None  # where ZeroMQ serves it to other nodes
-    nixl: bytes | None = None  # what NIXL needs to read it
+    nixl: NixlInfo | None = None
+    losses: Losses = Losses()  # the engine decides, since an offloader on another node has flags of its own
 
     @property
     def blocks_at_once(self) -> int:

@@ -18,6 +18,10 @@ _MOST_QUEUED = 4  # messages on one connection, whose client waits for each answ
 _KEEPALIVE_S = 30  # so that a vanished node's connections end
 
 
+def resolve(host: str) -> str:
+    return str(socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)[0][4][0])
+
+
 class TcpServer:
     """It serves for as long as the process lives."""
 
@@ -30,8 +34,7 @@ class TcpServer:
         self._socket.setsockopt(zmq.TCP_KEEPALIVE_IDLE, _KEEPALIVE_S)
         self._socket.set_hwm(_MOST_QUEUED)
         try:
-            # ZeroMQ binds no host names.
-            number = str(socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)[0][4][0])
+            number = resolve(host)  # ZeroMQ binds no host names
             self._socket.setsockopt(zmq.IPV6, ":" in number)
             self._socket.bind(f"tcp://{f'[{number}]' if ':' in number else number}:{port or '*'}")
         except (OSError, zmq.ZMQError) as error:
