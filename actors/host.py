@@ -8,12 +8,14 @@ from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
+import msgspec
+
 from greenroom.actors.registry import create_actor
 from greenroom.spec.options import Deployment
 from greenroom.spec.topology import SUPERVISOR
 from greenroom.transport.actor import Actor, PeerDown, PeerUp
 from greenroom.transport.links import Links
-from greenroom.transport.messages import Heartbeat, HostStatus, Roster
+from greenroom.transport.messages import Heartbeat, HostStatus, Relay, Roster
 
 
 class JobThread:
@@ -107,16 +109,14 @@ class Host:
         self._deployment = deployment
         self._topology = topology = deployment.topology
         self._name = name
-        self._host_of = {actor: spec.host for actor, spec in topology.actors.items()} | {
-            SUPERVISOR: SUPERVISOR
-        }
+        self._host_of = {SUPERVISOR: SUPERVISOR}  # and of each actor that is up, as the roster says
         self._runtimes = {actor: ActorRuntime(self, actor) for actor in topology.actors_on(name)}
         self._actors: dict[str, Actor] = {}
         self._mailbox: deque[tuple[str, object]] = deque()
         self._turn = threading.RLock()  # held by whichever thread runs handlers or uses the links
         self._dispatching = False
         self._failed = False
-        self._running_hosts: dict[str, int] = {}  # each one's incarnation
+        self._running_hosts: dict[str, HostStatus] = {}
         self._failure: asyncio.Future[None] = self.loop.create_future()
         self._links = Links(folder, name, incarnation, self._receive, self._link_broke)
         self._links.connect(SUPERVISOR, 0)
@@ -175,13 +175,21 @@ class Host:
                     to, message = mailbox.popleft()
                     if to in actors:
                         actors[to].handle(message)
-                    else:
-                        self._links.send(self._host_of[to], to, message)
+                    elif to in self._host_of:
+                        self._send_out(self._host_of[to], to, message)
             except Exception as error:
                 self.fail(error)
             self._dispatching = False
 
-    def _receive(self, to: str, message: object) -> None:
+    def _send_out(self, host: str, to: str, message: object) -> None:
+        status = self._running_hosts.get(host)
+        if status is None or status.node == self._deployment.node:
+            self._links.send(host, to, message)
+        else:
+            body = msgspec.Raw(msgspec.msgpack.encode(message))
+            self._links.send(SUPERVISOR, SUPERVISOR, Relay(host, status.incarnation, to, body))
+
+    def _receive(self, sender: str, to: str, message: object) -> None:
         if isinstance(message, Roster):
             with self._turn:
                 self._apply_roster(message)
@@ -191,26 +199,31 @@ class Host:
     def _apply_roster(self, roster: Roster) -> None:
         # What came before is handled first, or a message meant for a dead host could reach its successor.
         self._dispatch()
-        for host, status in roster.hosts.items():
-            self._update_peer(host, status)
+        running = {host: status for host, status in roster.hosts.items() if status.state == "running"}
+        # All that are gone go first, since an actor's name may have passed to another host.
+        for host, known in list(self._running_hosts.items()):
+            if host not in running or running[host].incarnation != known.incarnation:
+                self._peer_down(host)
+        for host, status in running.items():
+            if host not in self._running_hosts:
+                self._peer_up(host, status)
         self._tell_actors(roster)
         # Only now may a new host's early messages follow, behind the news that it is up.
-        for host, incarnation in self._running_hosts.items():
-            if host != self._name:
-                self._links.connect(host, incarnation)
+        for host, status in running.items():
+            if host != self._name and status.node == self._deployment.node:
+                self._links.connect(host, status.incarnation)
 
-    def _update_peer(self, host: str, status: HostStatus) -> None:
-        now = status.incarnation if status.state == "running" else None
-        if now == self._running_hosts.get(host):
-            return
-        if self._running_hosts.pop(host, None) is not None:
-            self._links.disconnect(host)
-            for peer in self._topology.actors_on(host):
-                self._tell_actors(PeerDown(peer))
-        if now is not None:
-            self._running_hosts[host] = now
-            for peer in self._topology.actors_on(host):
-                self._tell_actors(PeerUp(peer))
+    def _peer_down(self, host: str) -> None:
+        self._links.disconnect(host)
+        for peer in self._running_hosts.pop(host).actors:
+            del self._host_of[peer]
+            self._tell_actors(PeerDown(peer))
+
+    def _peer_up(self, host: str, status: HostStatus) -> None:
+        self._running_hosts[host] = status
+        for peer in status.actors:
+            self._host_of[peer] = host
+            self._tell_actors(PeerUp(peer))
 
     def _tell_actors(self, message: object) -> None:
         for name in self._actors:

@@ -1,7 +1,6 @@
 """The program of a host's process: `python -m greenroom.actors.host_main FOLDER HOST INCARNATION FD...`."""
 
 import asyncio
-import ctypes
 import gc
 import logging
 import os
@@ -24,7 +23,6 @@ from greenroom.transport.messages import Terminated
 from greenroom.transport.tracing import start_tracing
 
 log = logging.getLogger("greenroom.host")
-_PR_SET_PDEATHSIG = 1
 _STACK_BYTES = 8 << 20  # systems differ, and compiling a grammar needs this much
 
 
@@ -34,8 +32,6 @@ def die_with_parent(lifeline: socket.socket) -> None:
         os._exit(1)
 
     threading.Thread(target=wait, name="lifeline", daemon=True).start()
-    if sys.platform == "linux":  # the kernel's signal also ends a process that is frozen
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 async def run_host(folder: Path, name: str, incarnation: int, listener: socket.socket | None) -> None:

@@ -1,17 +1,30 @@
 """Starting, watching and ending one host's process."""
 
 import asyncio
+import ctypes
 import os
 import signal
 import socket
 import subprocess
 import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+
+import psutil
 
 from greenroom.spec.errors import SetupError
 
 # Idle library thread pools would compete with the kernels' threads.
 _ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+_PR_SET_PDEATHSIG = 1
+
+
+def _death_signal() -> Callable[[], object] | None:
+    """Has the kernel end the child with its parent, even one that froze before it ran any Python."""
+    if sys.platform != "linux":
+        return None
+    return partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, int(signal.SIGKILL))
 
 
 class HostProcess:
@@ -29,6 +42,7 @@ class HostProcess:
                 stdin=subprocess.DEVNULL,
                 pass_fds=descriptors,
                 env=_ENVIRONMENT | dict(os.environ),
+                preexec_fn=_death_signal(),  # one C call, which takes no lock that another thread could hold
             )
         except OSError as error:
             self._lifeline.close()
@@ -43,6 +57,13 @@ class HostProcess:
 
     def kill(self) -> None:
         self._process.kill()
+
+    @property
+    def is_frozen(self) -> bool:
+        try:
+            return bool(psutil.Process(self.pid).status() == psutil.STATUS_STOPPED)
+        except psutil.Error:
+            return False
 
     async def wait(self) -> tuple[str, str]:
         """How the process ended, and the setup error that it reported, if any."""

@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import os
 import shutil
+import subprocess
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,6 +14,8 @@ from greenroom.spec.errors import SetupError
 DEPLOYMENT_FILE = "deployment.msgpack"
 _PREFIX = "greenroom-run-"
 _LONGEST_PARENT = 40  # a socket's whole path must fit in about 100 bytes
+# Its input closes when this process ends, however it does. A shell needs far less memory than Python.
+_SWEEP = 'trap "" HUP INT TERM; read -r _; rm -rf -- "$1"'
 
 
 @contextlib.contextmanager
@@ -26,13 +29,28 @@ def _locked(folder: Path) -> Iterator[None]:
 
 
 def _remove_abandoned(parent: Path) -> None:
-    """Removes the folders of this user's servers that were killed, and so hold no lock."""
+    """Removes this user's folders that hold no lock: their servers were killed, with their sweepers."""
     for old in parent.glob(f"{_PREFIX}*"):
         with contextlib.suppress(OSError):
             # The file is written under the lock, so a folder without it may be one that is just being made.
             if (old / DEPLOYMENT_FILE).stat().st_uid == os.getuid():
                 with _locked(old):
                     shutil.rmtree(old)
+
+
+@contextlib.contextmanager
+def _swept(folder: Path) -> Iterator[None]:
+    """Removes the folder even after SIGKILL, from a session that a signal to the server's group spares."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # with no shell, the next server removes it
+            command = ["/bin/sh", "-c", _SWEEP, "greenroom-sweeper", str(folder)]
+            quiet = subprocess.DEVNULL
+            stack.enter_context(
+                subprocess.Popen(
+                    command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True
+                )
+            )
+        yield
 
 
 @contextlib.contextmanager
@@ -48,7 +66,7 @@ def run_folder() -> Iterator[Path]:
             f"Cannot make a folder for the server's sockets: {error.strerror}.",
             f"Set TMPDIR to a writable folder whose path has at most {_LONGEST_PARENT} characters.",
         ) from None
-    with _locked(folder):
+    with _locked(folder), _swept(folder):
         try:
             yield folder
         finally:

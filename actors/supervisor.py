@@ -1,4 +1,4 @@
-"""The supervisor starts the hosts, restarts those that die or hang, and drains the server at the end."""
+"""The supervisor starts its node's hosts, restarts those that die or hang, and drains them at the end."""
 
 import asyncio
 import logging
@@ -10,32 +10,48 @@ from pathlib import Path
 
 import msgspec
 
+from greenroom.actors.cluster import Cluster
 from greenroom.actors.process import HostProcess
+from greenroom.actors.restarts import Restarts, is_expendable
 from greenroom.actors.run_folder import DEPLOYMENT_FILE
+from greenroom.actors.shutdown import Shutdown
 from greenroom.spec.errors import SetupError
 from greenroom.spec.options import Deployment
-from greenroom.spec.topology import SUPERVISOR
-from greenroom.transport.links import Links
-from greenroom.transport.messages import Drain, Drained, Heartbeat, HostState, HostStatus, Roster, Terminated
+from greenroom.spec.topology import SUPERVISOR, ActorSpec
+from greenroom.transport.links import Links, inbox_path
+from greenroom.transport.messages import (
+    Drained,
+    Heartbeat,
+    HostState,
+    HostStatus,
+    Pardon,
+    Relay,
+    Roster,
+    Terminated,
+)
 
 log = logging.getLogger(__name__)
 
-_GRACE_S = 2.0  # for the gateway to end its streams, after the drain's own deadline
-_FLUSH_S = 5.0  # for the KV tiers' last writes
 _SIGNAL_SKEW_S = 0.5  # a service manager signals every process, but not at the same instant
-_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.25, 8.0  # between starts that fail
 _START_UP_CURE = "See the log above. If the system killed it, it may need more memory."
 
 
 @dataclass
 class Child:
     name: str
+    actors: dict[str, ActorSpec]
+    restarts: Restarts  # its group's
     incarnation: int = 0
     state: HostState = "starting"
     process: HostProcess | None = None
     # Counted in the supervisor's own ticks, so that a suspended machine wakes with no host blamed.
     unhealthy_s: float = 0.0
+    frozen_s: float = 0.0  # while it starts, when it may be too busy for heartbeats
     killed_because: str | None = None
+
+    def status(self, node: str) -> HostStatus:
+        pid = self.process.pid if self.process else None
+        return HostStatus(self.incarnation, self.state, pid, max(0, self.incarnation - 1), node, self.actors)
 
 
 @dataclass(frozen=True)
@@ -46,33 +62,44 @@ class Failure:
 
 
 class Supervisor:
-    def __init__(self, deployment: Deployment, folder: Path, listener: socket.socket) -> None:
-        self._topology = deployment.topology
-        self._limits = deployment.topology.supervision
+    def __init__(
+        self, deployment: Deployment, folder: Path, listener: socket.socket | None, listen: str | None = None
+    ) -> None:
+        """`listener` is the gateway's, if that runs here. `listen` stands in for this node's own address."""
+        self._topology = topology = deployment.topology
+        self._limits = topology.supervision
+        self._node = deployment.node
         self._folder = folder
         self._listener = listener
-        self._children = {name: Child(name) for name in self._topology.hosts}
-        self._gateway_host = self._topology.actors[self._topology.gateway].host
-        lasting = [
-            name for name, model in deployment.models.items() if model.tiers.disk_dir or model.tiers.remote
-        ]
-        self._flushers = [name for model in lasting for name in self._topology.serving(model, "scheduler")]
-        self._num_flushing: int | None = None
+        own_hosts = [name for name, host in topology.hosts.items() if host.node == self._node]
+        self._groups = {
+            tuple(sorted(topology.restart_group(host))): Restarts(self._limits) for host in own_hosts
+        }
+        self._children = {
+            host: Child(host, {name: topology.actors[name] for name in topology.actors_on(host)}, restarts)
+            for group, restarts in self._groups.items()
+            for host in group
+        }
+        self._gateway_host = topology.actors[topology.gateway].host
         self._has_served = False
-        self._draining = False
         self._first_signal_at: float | None = None
+        self._draining: asyncio.Task[None] | None = None
         self._loop = asyncio.get_running_loop()
         self._done: asyncio.Future[None] = self._loop.create_future()
         (folder / DEPLOYMENT_FILE).write_bytes(msgspec.msgpack.encode(deployment))
         self._links = Links(folder, SUPERVISOR, 0, self._receive, self._link_broke)
+        self._shutdown = Shutdown(deployment, self._links.send, self._is_running)
+        self._cluster = (
+            Cluster(deployment, listen, self._publish_roster, self._links.send) if topology.nodes else None
+        )
 
     async def run(self) -> None:
-        """Returns once the server has stopped, with no host left. Raises if it could not go on."""
+        """Returns once the node has stopped, with no host left. Raises if it could not go on."""
         for number in (signal.SIGINT, signal.SIGTERM):
             self._loop.add_signal_handler(number, self._signalled)
-        groups = {tuple(sorted(self._topology.restart_group(host))) for host in self._children}
         keepers = [
-            asyncio.create_task(self._keep([self._children[host] for host in group])) for group in groups
+            asyncio.create_task(self._keep([self._children[host] for host in group], restarts))
+            for group, restarts in self._groups.items()
         ]
         try:
             while not self._done.done() and not any(keeper.done() for keeper in keepers):
@@ -84,39 +111,36 @@ class Supervisor:
         finally:
             self._stop()
             results = await asyncio.gather(*keepers, return_exceptions=True)
+            if self._cluster:
+                await self._cluster.close()
             self._links.close()
         if error := next((result for result in results if isinstance(result, BaseException)), None):
             raise error
 
-    async def _keep(self, group: list[Child]) -> None:
+    async def _keep(self, group: list[Child], restarts: Restarts) -> None:
         """Runs one restart group: when one of its hosts ends, all start again."""
-        failures: list[float] = []
-        pause_s = 0.0
+        hosts = [child.name for child in group]
         while not self._done.done():
             failure = await self._run_group(group)
-            if self._draining and self._children[self._gateway_host] not in group:
-                await self._done  # the gateway still has to tell its clients
-            if self._done.done() or self._draining:
-                return
+            # While the gateway drains, its streams may need a restarted engine in order to finish.
+            is_needed = self._shutdown.is_finishing_requests and failure.had_started
+            if self._done.done() or (self._draining and not is_needed):
+                break
             if not self._has_served:
                 raise SetupError(
                     failure.setup_error or f"{failure.problem} during start-up.\n{_START_UP_CURE}"
                 )
-            now = time.monotonic()
-            # Only a good start lets old failures lapse, or a slow one could fail for ever.
-            if failure.had_started:
-                failures = [at for at in failures if now - at < self._limits.restart_window_s]
-            failures.append(now)
-            if len(failures) > self._limits.max_restarts:
-                raise SetupError(
-                    f"{failure.problem}, and max_restarts ({self._limits.max_restarts}) is used up.",
-                    failure.setup_error or "See the log above for the cause.",
-                )
-            names = " and ".join(child.name for child in group)
-            log.warning("%s", f"{failure.problem}; restarting {names}. {failure.setup_error}".rstrip())
-            # What stopped a start, such as a shortage of memory, is given time to pass.
-            pause_s = 0.0 if failure.had_started else min(2 * pause_s or _FIRST_PAUSE_S, _LONGEST_PAUSE_S)
-            await asyncio.wait([self._done], timeout=pause_s)
+            restarts.count_failure(failure.had_started)
+            problem, when = failure.problem, ""
+            if restarts.are_used_up:
+                problem += f", and max_restarts ({self._limits.max_restarts}) is used up"
+                when = f" in {restarts.pause_s:g} s"
+                if not is_expendable(self._topology, hosts):
+                    raise SetupError(f"{problem}.", failure.setup_error or "See the log above for the cause.")
+            line = f"{problem}; restarting {' and '.join(hosts)}{when}. {failure.setup_error}"
+            log.warning("%s", line.rstrip())
+            await asyncio.wait([self._done], timeout=restarts.pause_s)
+        await self._done  # the others may still be draining
 
     async def _run_group(self, group: list[Child]) -> Failure:
         """Starts the hosts, and returns when the first has ended and taken the others with it."""
@@ -132,12 +156,15 @@ class Supervisor:
             self._links.disconnect(child.name)
             child.state, child.process = "restarting", None
         self._publish_roster()
+        self._shutdown.hosts_changed()
         await asyncio.wait(exits)
+        for child in group:
+            inbox_path(self._folder, child.name, child.incarnation).unlink(missing_ok=True)
         return Failure(problem, setup_error, had_started)
 
     def _start(self, child: Child) -> HostProcess:
         child.incarnation += 1
-        child.unhealthy_s, child.killed_because = 0.0, None
+        child.unhealthy_s, child.frozen_s, child.killed_because = 0.0, 0.0, None
         listener = self._listener if child.name == self._gateway_host else None
         child.process = HostProcess(self._folder, child.name, child.incarnation, listener)
         self._links.connect(child.name, child.incarnation)
@@ -148,44 +175,47 @@ class Supervisor:
             child.killed_because = child.killed_because or reason
             child.process.kill()
 
-    def _tick(self) -> None:
-        for child in self._children.values():
-            child.unhealthy_s += self._limits.heartbeat_s
-            if child.state == "running" and child.unhealthy_s > self._limits.hang_timeout_s:
-                self._kill(child, f"made no progress for {self._limits.hang_timeout_s:g} s")
-            elif child.state != "running" and child.unhealthy_s > self._limits.start_timeout_s:
-                self._kill(
-                    child, f"did not start within {self._limits.start_timeout_s:g} s (start_timeout_s)"
-                )
+    def _is_running(self, host: str) -> bool:
+        return host in self._children and self._children[host].state == "running"
 
-    def _receive(self, to: str, message: object) -> None:
+    def _tick(self) -> None:
+        limits = self._limits
+        for child in self._children.values():
+            child.unhealthy_s += limits.heartbeat_s
+            is_running = child.state == "running"
+            is_frozen = not is_running and child.process and child.process.is_frozen
+            child.frozen_s = child.frozen_s + limits.heartbeat_s if is_frozen else 0.0
+            if (child.unhealthy_s if is_running else child.frozen_s) > limits.hang_timeout_s:
+                self._kill(child, f"made no progress for {limits.hang_timeout_s:g} s")
+            elif not is_running and child.unhealthy_s > limits.start_timeout_s:
+                self._kill(child, f"did not start within {limits.start_timeout_s:g} s (start_timeout_s)")
+
+    def _receive(self, host: str, to: str, message: object) -> None:
+        child = self._children[host]
         match message:
-            case Heartbeat(host, ready=True, progressing=progressing):
-                child = self._children[host]
+            case Relay() if self._cluster:
+                self._cluster.relay(message)
+            case Heartbeat(ready=True, progressing=progressing):
                 if progressing or child.state != "running":
                     child.unhealthy_s = 0.0
                 if child.state != "running":
                     child.state = "running"
-                    self._has_served |= all(other.state == "running" for other in self._children.values())
+                    self._note_if_all_run()
                     self._publish_roster()
-            case Terminated(host):
-                self._loop.call_later(
-                    _SIGNAL_SKEW_S, self._restart_terminated, host, self._children[host].incarnation
-                )
+            case Terminated():
+                self._loop.call_later(_SIGNAL_SKEW_S, self._restart_terminated, host, child.incarnation)
+            case Pardon(scheduler, count):
+                for accused in self._children.values():
+                    if scheduler in accused.actors:
+                        accused.restarts.pardon(count)
             case Drained():
-                self._flush_tiers()
+                self._shutdown.answered(host)
 
-    def _flush_tiers(self) -> None:
-        """The gateway is drained first, and then each offloader whose blocks a later server can use."""
-        if self._num_flushing is None:
-            self._num_flushing = len(self._flushers)
-            for scheduler in self._flushers:
-                self._links.send(self._topology.actors[scheduler].host, scheduler, Drain())
-            self._loop.call_later(_FLUSH_S, self._stop)
-        else:
-            self._num_flushing -= 1
-        if not self._num_flushing:
-            self._stop()
+    def _note_if_all_run(self) -> None:
+        if not self._has_served and all(map(self._is_running, self._children)):
+            self._has_served = True
+            if self._node:
+                log.info("Node %s runs its hosts: %s", self._node, ", ".join(self._children))
 
     def _restart_terminated(self, host: str, incarnation: int) -> None:
         if not self._draining and self._children[host].incarnation == incarnation:
@@ -195,12 +225,10 @@ class Supervisor:
         self._kill(self._children[host], "lost a message")
 
     def _publish_roster(self) -> None:
-        hosts = {
-            name: HostStatus(
-                c.incarnation, c.state, c.process.pid if c.process else None, max(0, c.incarnation - 1)
-            )
-            for name, c in self._children.items()
-        }
+        hosts = {name: child.status(self._node) for name, child in self._children.items()}
+        if self._cluster:
+            self._cluster.announce(hosts)
+            hosts = hosts | self._cluster.hosts()
         for name, child in self._children.items():
             if child.state == "running":
                 self._links.send(name, name, Roster(hosts))
@@ -208,19 +236,11 @@ class Supervisor:
     def _signalled(self) -> None:
         if self._first_signal_at is None:
             self._first_signal_at = time.monotonic()
-            self._drain()
+            self._draining = asyncio.create_task(self._shutdown.run())
+            self._draining.add_done_callback(lambda _: self._stop())
         # A wrapper such as `timeout` signals its child and then the whole group, which is one request.
         elif time.monotonic() - self._first_signal_at > _SIGNAL_SKEW_S:
             self._stop()
-
-    def _drain(self) -> None:
-        if self._children[self._gateway_host].state != "running":
-            self._stop()
-            return
-        log.info("Finishing the open requests. Signal again to stop at once.")
-        self._draining = True
-        self._links.send(self._gateway_host, self._topology.gateway, Drain())
-        self._loop.call_later(self._limits.drain_timeout_s + _GRACE_S, self._stop)
 
     def _stop(self) -> None:
         if not self._done.done():

@@ -9,7 +9,9 @@ USAGE = "FILE"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", type=Path, metavar="FILE", help="a new file, which only you will be able to read")
+    parser.add_argument(
+        "file", type=Path, metavar="FILE", help="a new file, which only you will be able to read"
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -5,7 +5,7 @@ import re
 import sys
 from importlib import metadata
 
-from greenroom.cli import cache, evaluate, keygen, serve, topology
+from greenroom.cli import cache, evaluate, keygen, node, serve, topology
 from greenroom.cli.bench import command as bench
 from greenroom.cli.chat import command as chat
 from greenroom.spec.errors import SetupError
@@ -13,6 +13,7 @@ from greenroom.spec.errors import SetupError
 # Each module has a docstring, `USAGE`, `add_arguments(parser)` and `run(arguments)`.
 COMMANDS = {
     "serve": serve,
+    "node": node,
     "keygen": keygen,
     "topology": topology,
     "chat": chat,

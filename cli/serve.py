@@ -26,16 +26,32 @@ USAGE = "[MODEL] [options]"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_argument(parser, optional=True)
-    add = parser.add_argument_group("server").add_argument
+    meaning = f"{', '.join(SHIPPED)}, or a TOML file"
+    add_server_arguments(parser).add_argument(
+        "--topology", default="default", metavar="NAME|FILE", help=meaning
+    )
+
+
+def add_server_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
+    """The flags that `node` has too. Returns their first group."""
+    group = parser.add_argument_group("server")
+    add = group.add_argument
     add("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
     add("--port", type=integer(0, 65535), default=8000, help="0 takes any free one (default: %(default)s)")
-    add("--topology", default="default", metavar="NAME|FILE", help=f"{', '.join(SHIPPED)}, or a TOML file")
     add("--trust-remote-code", action="store_true", help=argparse.SUPPRESS)  # to say why it is refused
     add_served_model_arguments(parser)
     add_gateway_arguments(parser)
+    return group
 
 
 def run(arguments: argparse.Namespace) -> None:
+    launch(arguments)
+
+
+def launch(
+    arguments: argparse.Namespace, node: str = "", link_key_file: str | None = None, listen: str | None = None
+) -> None:
+    """Runs a node's hosts, or all of a topology that has no nodes, until they are stopped."""
     configure_logging(SUPERVISOR, arguments.log_format)
     # The quick checks come before a download that may take minutes.
     if arguments.trust_remote_code:
@@ -43,16 +59,19 @@ def run(arguments: argparse.Namespace) -> None:
             "--trust-remote-code is not supported: Greenroom never runs a checkpoint's code.",
             "Leave it out. No model that Greenroom serves needs it.",
         )
-    plan = DeploymentPlan(arguments)
+    plan = DeploymentPlan(arguments, node, link_key_file)
     _allow_many_connections()
-    with _bind(arguments.host, arguments.port) as listener:
+    has_gateway = plan.topology.node_of(plan.topology.gateway) == node
+    with _bind(arguments.host, arguments.port) if has_gateway else contextlib.nullcontext() as listener:
         deployment = plan.build()
         with run_folder() as folder:
-            uvloop.run(_supervise(deployment, folder, listener))
+            uvloop.run(_supervise(deployment, folder, listener, listen))
 
 
-async def _supervise(deployment: Deployment, folder: Path, listener: socket.socket) -> None:
-    await Supervisor(deployment, folder, listener).run()
+async def _supervise(
+    deployment: Deployment, folder: Path, listener: socket.socket | None, listen: str | None
+) -> None:
+    await Supervisor(deployment, folder, listener, listen).run()
 
 
 def _allow_many_connections() -> None:

@@ -37,7 +37,8 @@ def write_link_key(path: Path) -> None:
             file.write(text)
     except FileExistsError:
         raise SetupError(
-            f"{path} already exists, and a key is never overwritten.", "Name another file, or remove that one."
+            f"{path} already exists, and a key is never overwritten.",
+            "Name another file, or remove that one.",
         ) from None
     except OSError as error:
         raise SetupError(

@@ -1,7 +1,7 @@
 """ZeroMQ links between hosts: one inbox a host, and one numbered PUSH link to each peer."""
 
-import asyncio
 import functools
+import hashlib
 import logging
 import operator
 from collections.abc import Callable
@@ -12,13 +12,17 @@ import msgspec
 import zmq
 
 from greenroom.transport.messages import PROTOCOL_VERSION, WIRE_MESSAGES
+from greenroom.transport.rate_limit import Warnings
+from greenroom.transport.reading import MALFORMED, Reader
 
 log = logging.getLogger(__name__)
 
 MAX_MESSAGE_BYTES = 256 << 20
 MAX_QUEUED_MESSAGES = 100_000  # a peer this far behind loses messages, and notices the gap
-_MALFORMED = (msgspec.DecodeError, UnicodeDecodeError)
-_EVENTS, _READABLE, _NO_WAIT = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.NOBLOCK)
+_LONGEST_NAME = 32
+_NO_WAIT = int(zmq.NOBLOCK)
+
+decode_message = msgspec.msgpack.Decoder(functools.reduce(operator.or_, WIRE_MESSAGES)).decode
 
 
 class Envelope(msgspec.Struct, array_like=True, gc=False):
@@ -40,19 +44,25 @@ class _Peer:
     num_received: int = 0
 
 
+def inbox_path(folder: Path, host: str, incarnation: int) -> Path:
+    # A socket's whole path must fit in about 100 bytes, and a name that was made of others may be long.
+    name = host if len(host) <= _LONGEST_NAME else hashlib.sha256(host.encode()).hexdigest()[:_LONGEST_NAME]
+    return folder / f"{name}.{incarnation}"
+
+
 def inbox_address(folder: Path, host: str, incarnation: int) -> str:
-    return f"ipc://{folder}/{host}.{incarnation}"
+    return f"ipc://{inbox_path(folder, host, incarnation)}"
 
 
 class Links:
-    """`deliver(actor, message)` gets what arrives, and `broken(host)` is told of a lost message."""
+    """`deliver(host, actor, message)` gets what a host sent, and `broken(host)` is told of a lost message."""
 
     def __init__(
         self,
         folder: Path,
         host: str,
         incarnation: int,
-        deliver: Callable[[str, object], None],
+        deliver: Callable[[str, str, object], None],
         broken: Callable[[str], None],
     ) -> None:
         self._folder = folder
@@ -62,17 +72,16 @@ class Links:
         self._broken = broken
         self._peers: dict[str, _Peer] = {}
         self._early: list[Envelope] = []
+        self._early_bytes = 0
         self._encode = msgspec.msgpack.Encoder().encode
         self._open = msgspec.msgpack.Decoder(Envelope).decode
-        self._decode = msgspec.msgpack.Decoder(functools.reduce(operator.or_, WIRE_MESSAGES)).decode
+        self._warn = Warnings(log).warn
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self._context.setsockopt(zmq.LINGER, 0)
-        self._inbox = self._context.socket(zmq.PULL)
-        self._inbox.setsockopt(zmq.MAXMSGSIZE, MAX_MESSAGE_BYTES)
-        self._inbox.bind(inbox_address(folder, host, incarnation))
-        self._loop = asyncio.get_running_loop()
-        self._loop.add_reader(self._inbox.fileno(), self._receive)
-        self._loop.call_soon(self._receive)
+        inbox = self._context.socket(zmq.PULL)
+        inbox.setsockopt(zmq.MAXMSGSIZE, MAX_MESSAGE_BYTES)
+        inbox.bind(inbox_address(folder, host, incarnation))
+        self._reader = Reader(inbox, self._receive)
 
     def connect(self, host: str, incarnation: int) -> None:
         """Makes this the host's current incarnation."""
@@ -80,7 +89,7 @@ class Links:
             return
         self.disconnect(host)
         self._peers[host] = _Peer(incarnation)
-        early, self._early = self._early, []
+        early, self._early, self._early_bytes = self._early, [], 0
         for envelope in early:
             self._accept(envelope)
 
@@ -114,46 +123,43 @@ class Links:
         try:
             peer.socket.send(self._encode(fields), _NO_WAIT)
         except zmq.Again:
-            log.warning("Dropped a message to host %s, which is not reading", host)
+            self._warn(f"Dropped a message to host {host}, which is not reading")
 
     def close(self) -> None:
-        self._loop.remove_reader(self._inbox.fileno())
+        self._reader.close()
         self._context.destroy()
 
-    def _receive(self) -> None:
-        # The descriptor signals an edge, so the socket must be read until it is empty.
-        while not self._inbox.closed and self._inbox.get(_EVENTS) == _READABLE:
-            try:
-                envelope = self._open(self._inbox.recv())
-            except _MALFORMED as error:
-                log.warning("Ignored a malformed frame: %s", error)
-            else:
-                self._accept(envelope)
+    def _receive(self, frame: bytes) -> None:
+        try:
+            envelope = self._open(frame)
+        except MALFORMED as error:
+            self._warn("Ignored a malformed frame", error)
+        else:
+            self._accept(envelope)
 
     def _accept(self, envelope: Envelope) -> None:
         if envelope.version != PROTOCOL_VERSION:
-            log.warning(
-                "Ignored a message in protocol version %d, not %d", envelope.version, PROTOCOL_VERSION
-            )
+            self._warn(f"Ignored a message in protocol version {envelope.version}, not {PROTOCOL_VERSION}")
             return
         if envelope.receiver_incarnation != self._incarnation:
             return
         peer = self._peers.get(envelope.sender)
         if peer is None or envelope.sender_incarnation > peer.incarnation:
             # The sender heard of this host before this host heard of the sender.
-            if len(self._early) < MAX_QUEUED_MESSAGES:
+            if len(self._early) < MAX_QUEUED_MESSAGES and self._early_bytes < MAX_MESSAGE_BYTES:
                 self._early.append(envelope)
+                self._early_bytes += len(envelope.body) + len(envelope.sender) + len(envelope.to)
             return
         if envelope.sender_incarnation < peer.incarnation or not peer.alive:
             return
         try:
-            message = self._decode(envelope.body)
-        except _MALFORMED as error:
-            log.warning("Could not read a message from host %s: %s", envelope.sender, error)
+            message = decode_message(envelope.body)
+        except MALFORMED as error:
+            self._warn(f"Could not read a message from host {envelope.sender}", error)
             message = None
         if message is None or envelope.sequence != peer.num_received:
             self._broken(envelope.sender)
             self.disconnect(envelope.sender)
             return
         peer.num_received += 1
-        self._deliver(envelope.to, message)
+        self._deliver(envelope.sender, envelope.to, message)

@@ -4,6 +4,7 @@ import os
 import signal
 import time
 
+import psutil
 import pytest
 
 from support.server import Server, wait_until
@@ -14,6 +15,13 @@ both_topologies = pytest.mark.parametrize("topology", ["default", "split"])
 
 def run_folders(server):
     return list(server.folder.glob("greenroom-run-*"))
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def assert_clean_exit(server):
@@ -101,18 +109,31 @@ def test_a_signal_during_start_up(tiny, number):
 
 
 @both_topologies
-def test_killing_the_launcher_leaves_no_orphan(tiny, topology):
+def test_killing_the_launcher_leaves_no_orphan_and_no_folder(tiny, topology):
     with Server(tiny, "--topology", topology) as server, frozen(server.actor("worker")["pid"]):
+        children = psutil.Process(server.process.pid).children()
         server.process.kill()
-        wait_until(lambda: server.processes() == [])
+        wait_until(lambda: all(map(has_ended, children)))
+        assert server.processes() == run_folders(server) == []
+
+
+def test_killing_the_launcher_ends_a_host_that_froze_as_it_began(tiny):
+    with Server(tiny, wait=False) as server:
+        wait_until(lambda: len(server.processes()) == 3)
+        with frozen(min(set(server.processes()) - {server.process.pid})):
+            server.process.kill()
+            wait_until(lambda: server.processes() == run_folders(server) == [])
 
 
 def test_the_next_server_removes_a_killed_ones_folder_but_not_a_living_ones(tiny):
     with Server(tiny) as living:
         shared = {"TMPDIR": str(living.folder)}
         [kept] = run_folders(living)
-        with Server(tiny, env=shared):
+        with Server(tiny, env=shared) as doomed:
             [abandoned] = set(run_folders(living)) - {kept}
+            children = psutil.Process(doomed.process.pid).children()
+            [sweeper] = [child for child in children if "greenroom-sweeper" in child.cmdline()]
+            sweeper.kill()  # as when a whole container is killed
         assert abandoned.exists()
         with Server(tiny, env=shared):
             assert kept.exists()

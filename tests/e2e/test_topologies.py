@@ -83,7 +83,7 @@ def long_prompt(first):
 )
 def test_admin_actors_lists_the_real_processes(servers, topology, names, hosts):
     server = servers[topology]
-    children = psutil.Process(server.process.pid).children()
+    children = [c for c in psutil.Process(server.process.pid).children() if c.name() != "sh"]  # the sweeper
     pids = {host: next(c.pid for c in children if host in c.cmdline()) for host in hosts}
     assert len(children) == len(pids)
     assert server.actors() == [

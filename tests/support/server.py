@@ -1,12 +1,14 @@
-"""A real `greenroom serve`, in processes of its own, for black-box tests."""
+"""A real `greenroom serve` or `greenroom node`, in processes of its own, for black-box tests."""
 
 import contextlib
 import functools
 import json
 import os
+import random
 import re
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -137,3 +139,30 @@ class Server:
                 if os.getsid(pid) == self.process.pid and psutil.Process(pid).status() != "zombie":
                     found.append(pid)
         return found
+
+
+class Node(Server):
+    """Enters at once, since it may need other nodes. Only the gateway's can `wait_healthy`."""
+
+    def __init__(self, topology, name, key, model, *flags, env=None):
+        super().__init__(model, *flags, env=env, wait=False)
+        self._arguments[:1] = ["node", str(topology), "--name", name, "--link-key", str(key)]
+
+    def wait_log(self, text, count=1):
+        def is_logged():
+            has_exited = self.process.poll() is not None
+            found = self.log().count(text) >= count
+            assert found or not has_exited, f"The node exited:\n{self.log()}"
+            return found
+
+        wait_until(is_logged)
+
+
+def free_addresses(count):
+    """Loopback addresses for nodes, below the ports that the system hands out to connections."""
+    found = set()
+    while len(found) < count:
+        with contextlib.suppress(OSError), socket.socket() as probe:
+            probe.bind(("127.0.0.1", port := random.SystemRandom().randrange(20000, 32000)))
+            found.add(f"127.0.0.1:{port}")
+    return list(found)

@@ -28,7 +28,7 @@ class End:
             folder,
             name,
             incarnation,
-            lambda to, message: self.events.put_nowait(message),
+            lambda host, to, message: self.events.put_nowait(message),
             lambda host: self.events.put_nowait(f"broken: {host}"),
         )
 
@@ -136,7 +136,25 @@ async def test_an_early_message_waits_for_the_news_of_its_sender(feed):
         frame(0, note(7))[:-1],
         frame(0, note(7)).replace(b"actor", b"\xff" * 5),
         frame(0, note(7), version=PROTOCOL_VERSION + 1),
+        frame(0, msgspec.Raw(b"\x91" * 100_000 + b"\x00")),
     ],
+    ids=["empty", "reserved byte", "cut short", "not UTF-8", "version", "nested too deep"],
 )
 async def test_a_malformed_frame_disturbs_nothing(feed, junk):
     assert await feed(junk, frame(0, note(0))) == [note(0)]
+
+
+async def test_an_oversized_frame_costs_only_its_own_connection(folder, open_end, monkeypatch):
+    monkeypatch.setattr(links, "MAX_MESSAGE_BYTES", 1000)
+    a, b = open_end("a"), open_end("b" * 76)  # as long as the name of a node's own offloader can be
+    a.links.connect("b" * 76, 1)
+    b.links.connect("a", 1)
+    with zmq.Context() as context, context.socket(zmq.PUSH) as push:
+        push.linger = 0
+        with push.get_monitor_socket(zmq.EVENT_DISCONNECTED) as monitor:
+            push.connect(inbox_address(folder, "b" * 76, 1))
+            push.send(frame(0, Terminated("x" * 2000)))
+            assert monitor.poll(60_000)
+            push.disable_monitor()
+    a.links.send("b" * 76, "actor", note(0))
+    assert await b.take(1) == [note(0)]

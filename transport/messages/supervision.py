@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+import msgspec
+
 from greenroom.spec.topology import ActorSpec
 from greenroom.transport.messages.base import Message, Record
 
@@ -19,6 +21,15 @@ class HostStatus(Record, frozen=True):
 
 class Roster(Message, frozen=True):
     hosts: dict[str, HostStatus]
+
+
+class Relay(Message, frozen=True):
+    """A message for an actor on another node, which the supervisors carry there."""
+
+    host: str
+    incarnation: int  # as in the sender's roster
+    to: str
+    body: msgspec.Raw
 
 
 class Heartbeat(Message, frozen=True):
