@@ -24,13 +24,13 @@ def has_ended(process):
         return True
 
 
-def assert_clean_exit(server):
+def assert_clean_exit(server, restarts=0):
     wait_until(lambda: server.process.poll() is not None)
     assert server.process.returncode == 0
     assert server.processes() == []
     assert run_folders(server) == []
     assert "Traceback" not in server.log()
-    assert "restarting" not in server.log()
+    assert server.log().count("restarting") == restarts
 
 
 def wait_draining(server):
@@ -89,15 +89,16 @@ def test_the_drain_deadline_ends_a_stream_with_an_error(tiny, tmp_path, topology
         assert_clean_exit(server)
 
 
-def test_a_host_that_dies_during_the_drain_is_not_restarted(tiny, tmp_path):
+def test_an_engine_that_dies_during_the_drain_comes_back_to_finish_its_stream(tiny, tmp_path):
     with Server(tiny, *supervised(tmp_path, "default", drain_timeout_s=1000)) as server:
+        [expected] = answer(server)
         with frozen(worker := server.actor("worker")["pid"]):
             stream = server.open("/v1/completions", body(stream=True))
             server.process.terminate()
             wait_draining(server)
             os.kill(worker, signal.SIGKILL)
-        assert "error" in read_events(stream)[-1]
-        assert_clean_exit(server)
+        assert "".join(event["choices"][0]["text"] for event in read_events(stream)) == expected["text"]
+        assert_clean_exit(server, restarts=1)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

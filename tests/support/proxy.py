@@ -18,13 +18,14 @@ class Proxy:
 
     def cut(self):
         """Ends the connections that it has."""
-        sockets, self._sockets = self._sockets, []
-        for each in sockets:
-            end(each)
+        for each in list(self._sockets):
+            with contextlib.suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)
 
     def close(self):
-        end(self._listener)
-        self.cut()
+        for each in (self._listener, *self._sockets):
+            with each, contextlib.suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)
         self.is_open.set()
 
     def _accept(self):
@@ -36,9 +37,10 @@ class Proxy:
                 except OSError:
                     near.close()
                     continue
-                self._sockets += [near, far]
+                for each in (near, far):
+                    each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                self._sockets.extend((near, far))
                 for ends in ((near, far), (far, near)):
-                    ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     threading.Thread(target=self._pump, args=ends, daemon=True).start()
 
     def _pump(self, source, sink):
@@ -49,15 +51,10 @@ class Proxy:
                 if not data:
                     break
                 sink.sendall(data)
-        end(sink)
+        with contextlib.suppress(OSError):
+            sink.shutdown(socket.SHUT_RDWR)
 
 
 def split(address):
     host, _, port = address.rpartition(":")
     return host, int(port)
-
-
-def end(connection):
-    with contextlib.suppress(OSError):
-        connection.shutdown(socket.SHUT_RDWR)
-    connection.close()

@@ -1,0 +1,213 @@
+"""Several nodes on loopback: they start in any order, join, leave, are refused, and outlive a broken link."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import pytest
+
+from greenroom.transport.curve import write_link_key
+from support.proxy import Proxy
+from support.server import Node, Server, free_addresses, wait_until
+from support.serving import answer, body, frozen, read_events
+
+FLAGS = ("--served-model-name", "tiny", "--threads", 1, "--kv-cache-size", "16MB")
+LONG = {"max_tokens": 600}
+
+
+class Cluster:
+    """The node `front` has the gateway and no engine. Its file names `one`, which is behind a proxy."""
+
+    def __init__(self, folder, model, stack):
+        self.folder, self.model, self.key = folder, model, folder / "link.key"
+        write_link_key(self.key)
+        self.front_address, one_address, hidden, *self.spare = free_addresses(12)
+        self.proxy = Proxy(one_address, hidden)
+        stack.callback(self.proxy.close)
+        path = self.topology("one", one_address, "a")
+        self.one = stack.enter_context(Node(path, "one", self.key, model, *FLAGS, "--listen", hidden))
+        self.one.wait_log("Node one runs its hosts")  # with no gateway yet
+        self.start_front = lambda: stack.enter_context(Node(path, "front", self.key, model, *FLAGS))
+        self.front = self.start_front()
+        self.front.wait_healthy()
+
+    def topology(self, node, address, engine):
+        path = self.folder / f"{node}.toml"
+        path.write_text(
+            f"""
+            [nodes]
+            front = {{ address = "{self.front_address}" }}
+            {node} = {{ address = "{address}" }}
+            [hosts]
+            front = {{ node = "front" }}
+            {engine} = {{ node = "{node}" }}
+            [actors]
+            gateway = {{ host = "front" }}
+            tokenizer = {{ host = "front" }}
+            router = {{ host = "front" }}
+            [engines.{engine}]
+            [supervision]
+            hang_timeout_s = 3
+            drain_timeout_s = 1000
+            """
+        )
+        return path
+
+    def joining(self, node, engine, key=None, model=None):
+        path = self.topology(node, self.spare.pop(), engine)
+        return Node(path, node, key or self.key, model or self.model, *FLAGS)
+
+    def engines(self, field="state"):
+        return {row["name"]: row[field] for row in self.front.get("/admin/engines")[1]["engines"]}
+
+    def hosts(self, field):
+        return {row["host"]: row[field] for row in self.front.actors()}
+
+
+def text_of(stream):
+    return "".join(event["choices"][0]["text"] for event in read_events(stream))
+
+
+@pytest.fixture(scope="module")
+def plain(tiny):
+    with Server(tiny, *FLAGS) as server:
+        return answer(server, **LONG)
+
+
+@pytest.fixture(scope="module")
+def shared_cluster(tiny, tmp_path_factory):
+    with ExitStack() as stack:
+        yield Cluster(tmp_path_factory.mktemp("nodes"), tiny, stack)
+
+
+@pytest.fixture
+def cluster(shared_cluster):
+    shared_cluster.front.wait_healthy()
+    yield shared_cluster
+    assert "Traceback" not in shared_cluster.front.log() + shared_cluster.one.log()
+
+
+def assert_stops_cleanly(node):
+    assert node.process.wait(60) == 0
+    assert node.processes() == list(node.folder.glob("greenroom-run-*")) == []
+    assert "Traceback" not in node.log()
+
+
+def test_each_node_runs_its_own_hosts_and_the_answer_is_the_plain_one(cluster, plain):
+    assert answer(cluster.front, **LONG) == plain
+    assert cluster.hosts("node") == {"front": "front", "a": "one"}
+    for host, node in (("front", cluster.front), ("a", cluster.one)):
+        assert set(node.processes()) == {node.process.pid, cluster.hosts("pid")[host]}
+
+
+@pytest.mark.parametrize("kind", ["cut", "one way"])
+def test_a_stream_outlives_a_broken_link_and_no_process_restarts(cluster, plain, kind):
+    pids, replays = cluster.hosts("pid"), cluster.front.metric("greenroom:replays_total")
+    nodes = {"one": cluster.front, "front": cluster.one}
+    downs = {other: node.log().count(f"Node {other} is down") for other, node in nodes.items()}
+    if kind == "one way":  # the way to the engine, which could finish a sequence that it already had
+        cluster.proxy.is_open.clear()
+    with frozen(pids["a"]):
+        stream = cluster.front.open("/v1/completions", body(stream=True, **LONG))
+        wait_until(lambda: cluster.engines("sequences")["a"])
+        if kind == "cut":
+            cluster.proxy.cut()
+    for other, node in nodes.items():
+        node.wait_log(f"Node {other} is down", downs[other] + 1)
+    if kind == "one way":
+        wait_until(lambda: cluster.hosts("state")["a"] == "unreachable")
+        cluster.proxy.is_open.set()
+    assert text_of(stream) == plain[0]["text"]
+    cluster.front.wait_healthy()
+    assert cluster.hosts("pid") == pids
+    assert cluster.front.metric("greenroom:replays_total") > replays
+
+
+def test_a_host_that_restarts_on_one_node_is_seen_to_on_the_other(cluster, plain):
+    restarts = cluster.hosts("restarts")["a"]
+    with frozen(pid := cluster.hosts("pid")["a"]):
+        stream = cluster.front.open("/v1/completions", body(stream=True, **LONG))
+        wait_until(lambda: cluster.engines("sequences")["a"])
+        os.kill(pid, signal.SIGKILL)
+    assert text_of(stream) == plain[0]["text"]
+    assert cluster.hosts("restarts") == {"front": 0, "a": restarts + 1}
+
+
+def test_a_node_joins_serves_and_finishes_its_stream_before_it_leaves(cluster, plain):
+    with cluster.joining("two", "b") as two:
+        wait_until(lambda: cluster.engines().get("b") == "serving")
+        two.wait_log("Node one is up")  # which neither one's file nor two's says anything of
+        pids, replays = cluster.hosts("pid"), cluster.front.metric("greenroom:replays_total")
+        with frozen(pids["a"]), frozen(pids["b"]):
+            streams = []
+            while not cluster.engines("sequences")["b"]:
+                streams.append(cluster.front.open("/v1/completions", body(stream=True, **LONG)))
+                wait_until(lambda: sum(cluster.engines("sequences").values()) == len(streams))
+            two.process.terminate()
+            two.wait_log("Leaving the cluster")
+        assert {text_of(stream) for stream in streams} == {plain[0]["text"]}
+        assert_stops_cleanly(two)
+    assert cluster.front.metric("greenroom:replays_total") == replays
+    cluster.front.wait_log("Node two is down: it has left")
+    wait_until(lambda: "b" not in cluster.hosts("pid"))
+
+
+def test_a_wrong_key_or_model_and_a_clashing_name_are_refused_on_both_sides(cluster, plain, tiny, tmp_path):
+    write_link_key(tmp_path / "key")
+    tuned = shutil.copytree(tiny, tmp_path / "tuned")
+    with (tuned / "model.safetensors").open("r+b") as weights:
+        weights.seek(-2, os.SEEK_END)
+        weights.write(b"\x00\x3e")
+    with (
+        cluster.joining("x", "x", key=tmp_path / "key") as wrong_key,
+        cluster.joining("y", "y", model=tuned) as wrong_model,
+        cluster.joining("z", "a") as clashing,
+    ):
+        wrong_key.wait_log("it holds another link key")
+        cluster.front.wait_log("does not hold this node's link key")
+        for node, reason in (
+            (wrong_model, "nodes y and front have different models as MODEL"),
+            (clashing, "nodes z and one both have an engine named 'a'"),
+        ):
+            node.wait_log(f"refuses this node: {reason}")
+            cluster.front.wait_log(reason)
+            assert cluster.front.log().count(reason) == 1
+        assert set(cluster.hosts("pid")) == {"front", "a"}
+        assert answer(cluster.front, **LONG) == plain
+        clashing.wait_log("Node z runs its hosts")
+        clashing.process.terminate()  # it has no router to wait for
+        assert_stops_cleanly(clashing)
+
+
+def test_the_gateways_node_can_stop_and_start_while_the_others_run(cluster, plain):
+    pid = cluster.hosts("pid")["a"]
+    cluster.front.process.terminate()
+    assert_stops_cleanly(cluster.front)
+    cluster.front = cluster.start_front()
+    cluster.front.wait_healthy()
+    assert answer(cluster.front, **LONG) == plain
+    assert cluster.hosts("pid")["a"] == pid
+
+
+@pytest.mark.parametrize(
+    ("command", "error"),
+    [
+        ("serve {model} --topology {file}", "Run each with `greenroom node"),
+        ("node {file} --name one {model}", "Run `greenroom keygen FILE`"),
+        ("node {file} --name one --link-key {file} {model}", "is not a link key"),
+        ("node {file} --name one --link-key {key} --listen 7000 {model}", "is not HOST:PORT"),
+        ("node {file} --name one --link-key {key} {model}", "Address already in use"),
+        ("keygen {key}", "never overwritten"),
+    ],
+)
+def test_a_mistake_in_the_command_is_explained(cluster, command, error):
+    words = command.format(model=cluster.model, file=cluster.folder / "one.toml", key=cluster.key).split()
+    result = subprocess.run(
+        [sys.executable, "-P", "-m", "greenroom.cli", *words], capture_output=True, text=True, timeout=120
+    )
+    assert result.returncode
+    assert error in result.stderr
+    assert "Traceback" not in result.stderr
