@@ -7,15 +7,21 @@ import pytest
 
 from greenroom.actors.offloader import actor, fetching, level
 from greenroom.actors.topologies import find_topology
+from greenroom.kv.feed import HINT_BYTES
 from greenroom.kv.tiers.ram import RamTier
 from greenroom.kv.tiers.tier import TierError
 from greenroom.spec.block_layout import BlockLayout, LayerLayout
 from greenroom.spec.checkpoint import read_checkpoint
 from greenroom.spec.options import Deployment, ServedModel
+from greenroom.transport.actor import PeerDown
 from greenroom.transport.messages import (
+    BlockEvents,
     ChainLink,
+    Drained,
     Fetch,
     Fetched,
+    FlushTiers,
+    ListBlocks,
     Offer,
     OpenTiers,
     Scope,
@@ -48,6 +54,7 @@ class Rig:
             [],
             Counter(),
         )
+        self.events = []
         self.ram, self.disk = Faulty(ram_blocks * SIZE), Faulty(100 * SIZE)
         clock = SimpleNamespace(monotonic=lambda: self.now, perf_counter=self.tick)
         for module in (actor, fetching, level):
@@ -76,6 +83,8 @@ class Rig:
     def send(self, to, message):
         if isinstance(message, TierReport):
             self.counts.update({(message.tier, name): count for name, count in message.counts.items()})
+        elif isinstance(message, BlockEvents):
+            self.events.append(message)
         else:
             self.sent.append(message)
 
@@ -285,3 +294,66 @@ def test_one_slow_hit_is_taken_for_a_hiccup(make):
 def test_a_tier_that_is_smaller_than_a_block_is_pointed_out(make, caplog):
     make(ram_blocks=0.5)
     assert "KV tier ram" in caplog.text and "holds no block" in caplog.text
+
+
+def as_the_router_knows(events):
+    assert [each.number for each in events] == list(range(len(events)))
+    held = defaultdict(set)
+    for change in (change for each in events for change in each.changes):
+        keys = {change.keys[at : at + HINT_BYTES] for at in range(0, len(change.keys), HINT_BYTES)}
+        held[change.place] = held[change.place] | keys if change.is_stored else held[change.place] - keys
+    return held
+
+
+def test_the_router_hears_of_what_is_held_and_then_of_each_change_in_numbered_events(make):
+    rig = make(ram_blocks=6)
+    rig.save(chain("a-first"))
+    assert rig.events == []
+    rig.tell(ListBlocks())
+    for name in ("b-later", "c-later"):
+        assert as_the_router_knows(rig.events) == {"ram": set(rig.ram.keys()), "disk": set(rig.disk.keys())}
+        rig.save(chain(name))
+    known = as_the_router_knows(rig.events)
+    assert known == {"ram": set(rig.ram.keys()), "disk": set(rig.disk.keys())}
+    assert [len(keys) for keys in known.values()] == [6, 12]
+
+    rig.events.clear()
+    rig.tell(PeerDown("router"))
+    rig.save(chain("d-later"))
+    assert rig.events == []
+    rig.tell(ListBlocks())
+    assert len(as_the_router_knows(rig.events)["disk"]) == 16
+
+
+def test_a_flush_is_answered_only_once_every_tier_has_written(make):
+    rig = make()
+    rig.tell(Offer("scheduler", 1, [b"a"], 0, Scope(), None))
+    rig.stuck.add("disk-writes")
+    rig.tell(Store("scheduler", 2, [ChainLink(b"a", None, 0)], [0]))
+    assert rig.tell(FlushTiers("supervisor")) is None and not rig.disk.keys()
+    rig.stuck.clear()
+    assert rig.tell() == Drained() and rig.disk.keys() == [b"a"]
+
+
+@pytest.mark.parametrize("reopens", [False, True])
+def test_slots_that_were_read_as_their_engine_gave_them_up_are_not_stored(make, reopens):
+    rig = make()
+    rig.tell(Offer("scheduler", 1, [b"a"], 0, Scope(), None))
+    rig.actor.handle(Store("scheduler", 2, [ChainLink(b"a", None, 0)], [0]))
+    read = rig.jobs["window-scheduler"].popleft()()
+    rig.tell(OpenTiers("scheduler", rig.staging.info, b"", 1) if reopens else PeerDown("scheduler"))
+    rig.tell(read)
+    assert rig.ram.keys() == rig.disk.keys() == [] and rig.counts["disk", "dropped_blocks"] == 1
+
+
+def test_engines_find_each_others_blocks_and_a_stuck_one_holds_up_no_other(make):
+    rig = make()
+    other = Staging.create(rig.staging.info.layout, 8)
+    rig.tell(OpenTiers("other", other.info, b""))
+    rig.save(chain("a"))
+    rig.stuck.add("window-other")
+    assert rig.tell(Fetch("other", 9, chain("a"), [4, 5, 6, 7], None)) is None
+    assert rig.fetch(chain("a")) == 4
+    rig.stuck.clear()
+    assert rig.tell() == Fetched(9, 4)
+    assert [bytes(view).rstrip() for view in other.views([4, 5, 6, 7])] == chain("a")
