@@ -4,7 +4,7 @@ import re
 import tomllib
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar, get_args, get_origin
 
 import msgspec
 
@@ -67,4 +67,12 @@ def convert_table(table: Any, kind: type[Table], where: str) -> Table:
     try:
         return msgspec.convert(table, kind)
     except msgspec.ValidationError as error:
-        raise SetupError(f"{where}: {str(error).replace('$.', '')}.", "Correct that key.") from None
+        raise SetupError(f"{where}: {str(error).replace('$.', '')}.", _cure(table, kind, error)) from None
+
+
+def _cure(table: Any, kind: type[msgspec.Struct], error: msgspec.ValidationError) -> str:
+    """Names the choices of a key that has few."""
+    for field in msgspec.structs.fields(kind):
+        if get_origin(field.type) is Literal and str(error).endswith(f"`$.{field.name}`"):
+            return suggest(str(table[field.name]), get_args(field.type))
+    return "Correct that key."

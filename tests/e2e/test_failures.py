@@ -2,6 +2,7 @@
 
 import http.client
 import os
+import re
 import shutil
 import signal
 
@@ -130,6 +131,45 @@ def test_the_restart_limit_stops_the_server(tiny, tmp_path):
         assert "Host engine was ended by signal 9" in server.log().splitlines()[-2]
         assert "max_restarts (1)" in server.log()
         assert server.processes() == []
+
+
+def test_an_engine_with_a_stand_in_backs_off_at_the_restart_limit(tiny, tmp_path):
+    with Server(tiny, *supervised(tmp_path, "replicas", max_restarts=1, restart_window_s=1000)) as server:
+        expected = answer(server)
+
+        def running_a(restarts):
+            row = next(row for row in server.actors() if row["host"] == "a")
+            return (row["state"], row["restarts"]) == ("running", restarts) and row["pid"]
+
+        wait_until(lambda: {row["state"] for row in server.actors()} == {"running"})
+        for restarts in range(3):
+            os.kill(wait_until(lambda restarts=restarts: running_a(restarts)), signal.SIGKILL)
+            assert answer(server) == expected
+        wait_until(lambda: running_a(3))
+        assert re.findall(r"max_restarts \(1\) is used up; restarting a in (\d+) s", server.log()) == [
+            "1",
+            "2",
+        ]
+
+
+def test_deaths_that_a_request_caused_do_not_count_towards_the_restart_limit(tiny, tmp_path):
+    worker = """
+        import os
+
+        class Odd(Worker):
+            def handle(self, message):
+                if isinstance(message, Step) and any(new.token_ids == [13, 13] for new in message.admissions):
+                    os._exit(1)
+                super().handle(message)
+    """
+    flags = supervised(tmp_path, "default", max_restarts=4, restart_window_s=1000)
+    with Server(tiny, *flags, env=with_worker(tmp_path, worker)) as server:
+        expected = answer(server)
+        assert server.post("/v1/completions", body(prompt=[13, 13]))[0] == 500
+        assert answer(server) == expected
+        os.kill(server.actor("worker")["pid"], signal.SIGKILL)
+        assert answer(server) == expected
+        assert server.actor("worker")["restarts"] == 5
 
 
 def test_starts_that_keep_failing_reach_the_limit_however_slow_they_are(tiny, tmp_path):

@@ -3,19 +3,24 @@
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
+import msgspec
 import pytest
+import zmq
 
-from greenroom.transport.curve import write_link_key
-from support.proxy import Proxy
+from greenroom.transport.curve import Curve, read_link_key, write_link_key
+from greenroom.transport.messages import PROTOCOL_VERSION
+from support.proxy import Proxy, split
 from support.server import Node, Server, free_addresses, wait_until
 from support.serving import answer, body, frozen, read_events
 
 FLAGS = ("--served-model-name", "tiny", "--threads", 1, "--kv-cache-size", "16MB")
 LONG = {"max_tokens": 600}
+HANDED_OVER = {"prompt": [3 + i % 400 for i in range(601)], "temperature": 0.9, "n": 2}
 
 
 class Cluster:
@@ -72,9 +77,14 @@ def text_of(stream):
 
 
 @pytest.fixture(scope="module")
-def plain(tiny):
+def default_answers(tiny):
     with Server(tiny, *FLAGS) as server:
-        return answer(server, **LONG)
+        return answer(server, **LONG), answer(server, **HANDED_OVER)
+
+
+@pytest.fixture
+def plain(default_answers):
+    return default_answers[0]
 
 
 @pytest.fixture(scope="module")
@@ -180,6 +190,67 @@ def test_a_wrong_key_or_model_and_a_clashing_name_are_refused_on_both_sides(clus
         clashing.wait_log("Node z runs its hosts")
         clashing.process.terminate()  # it has no router to wait for
         assert_stops_cleanly(clashing)
+
+
+def test_malformed_frames_and_another_version_disturb_no_stream(cluster, plain):
+    pids, downs = cluster.hosts("pid"), cluster.front.log().count("is down")
+    newer = msgspec.msgpack.encode((PROTOCOL_VERSION + 1, "newer", cluster.spare.pop(), "Hello"))
+    with closing(Curve(read_link_key(cluster.key))) as curve, curve.client(zmq.PUSH) as push:
+        push.connect(f"tcp://{cluster.front_address}")
+        with frozen(pids["a"]):
+            stream = cluster.front.open("/v1/completions", body(stream=True, **LONG))
+            with socket.create_connection(split(cluster.front_address)) as browser:
+                browser.sendall(b"GET / HTTP/1.1\r\n\r\n" * 20)
+            for frame in (b"", b"\xc1", b"\x91" * 100_000, newer[:-2], newer):
+                push.send(frame)
+        cluster.front.wait_log(f"node newer speaks protocol version {PROTOCOL_VERSION + 1}")
+    assert text_of(stream) == plain[0]["text"]
+    assert cluster.front.log().count("Ignored a malformed frame") == 1
+    assert (cluster.hosts("pid"), cluster.front.log().count("is down")) == (pids, downs)
+
+
+def test_one_node_prefills_for_another_and_a_killed_one_leaves_nothing(tiny, tmp_path, default_answers):
+    write_link_key(key := tmp_path / "key")
+    near_address, far_address = free_addresses(2)
+    (path := tmp_path / "pd.toml").write_text(
+        f"""
+        [nodes]
+        near = {{ address = "{near_address}" }}
+        far = {{ address = "{far_address}" }}
+        [hosts]
+        front = {{ node = "near" }}
+        decode = {{ node = "near" }}
+        prefill = {{ node = "far" }}
+        [actors]
+        gateway = {{ host = "front" }}
+        tokenizer = {{ host = "front" }}
+        router = {{ host = "front" }}
+        [engines]
+        prefill = {{ role = "prefill" }}
+        decode = {{ role = "decode" }}
+        """
+    )
+    flags = (*FLAGS, "--disaggregate", "always")
+    with Node(path, "near", key, tiny, *flags) as near, Node(path, "far", key, tiny, *flags) as far:
+
+        def engines(field):
+            return [row[field] for row in near.get("/admin/engines")[1]["engines"]]
+
+        near.wait_healthy()
+        wait_until(lambda: engines("state") == ["serving"] * 2)
+        reply = near.post("/v1/completions", body(**HANDED_OVER))[1]
+        assert reply["choices"] == default_answers[1]
+        assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
+        assert near.metric("greenroom:transferred_tokens_total") == 592
+        assert near.metric("greenroom:failed_transfers_total") == 0
+        wait_until(lambda: not any(engines("leases")))
+
+        far.process.kill()
+        wait_until(lambda: far.processes() == list(far.folder.glob("greenroom-run-*")) == [])
+        near.wait_log("Node far is down")
+        assert answer(near, **LONG) == default_answers[0]
+        near.process.terminate()
+        assert_stops_cleanly(near)
 
 
 def test_the_gateways_node_can_stop_and_start_while_the_others_run(cluster, plain):
