@@ -13,7 +13,14 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from greenroom.actors.introduction import Introduction, declared_actors, introduce, model_mismatch, name_clash
+from greenroom.actors.introduction import (
+    Introduction,
+    declared_actors,
+    introduce,
+    missing_actor,
+    model_mismatch,
+    name_clash,
+)
 from greenroom.spec.options import Deployment
 from greenroom.transport.curve import read_link_key
 from greenroom.transport.links import decode_message
@@ -105,7 +112,11 @@ class Cluster:
     def objection(self, node: str, introduction: bytes) -> str | None:
         theirs = _decode_introduction(introduction)
         others = [*self._declared.items(), *((name, other.actors) for name, other in self._linked.items())]
-        return model_mismatch(self._node, self._own, node, theirs) or name_clash(node, theirs.actors, others)
+        return (
+            model_mismatch(self._node, self._own, node, theirs)
+            or missing_actor(self._node, self._own, node, theirs)
+            or name_clash(node, theirs.actors, others)
+        )
 
     def node_up(self, node: str, introduction: bytes) -> None:
         self._linked[node] = _decode_introduction(introduction)

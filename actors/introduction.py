@@ -8,7 +8,7 @@ import msgspec
 
 from greenroom.spec.checkpoint import Checkpoint
 from greenroom.spec.options import Deployment
-from greenroom.spec.topology import ActorSpec, Topology
+from greenroom.spec.topology import ENGINE_KINDS, ActorSpec, Topology
 
 _SAMPLED_TENSORS, _SAMPLED_BYTES = 64, 4096
 
@@ -16,11 +16,17 @@ _SAMPLED_TENSORS, _SAMPLED_BYTES = 64, 4096
 class Introduction(msgspec.Struct, frozen=True):
     models: dict[str, bytes]  # each one's fingerprint, by its name in the topology
     actors: dict[str, ActorSpec]  # those that it runs
+    relies_on: dict[str, dict[str, ActorSpec]]  # by node: what its topology has there, apart from engines
 
 
 def introduce(deployment: Deployment) -> Introduction:
     models = {name: _fingerprint(model.checkpoint) for name, model in deployment.models.items()}
-    return Introduction(models, declared_actors(deployment.topology, deployment.node))
+    declared = {node: declared_actors(deployment.topology, node) for node in deployment.topology.nodes}
+    relies_on = {
+        node: {name: actor for name, actor in actors.items() if actor.kind not in ENGINE_KINDS}
+        for node, actors in declared.items()
+    }
+    return Introduction(models, declared[deployment.node], relies_on)
 
 
 def declared_actors(topology: Topology, node: str) -> dict[str, ActorSpec]:
@@ -49,6 +55,17 @@ def model_mismatch(node: str, ours: Introduction, other: str, theirs: Introducti
             if actor.model not in ours.models:
                 which = f"[models.{actor.model}]" if actor.model else "a MODEL"
                 return f"node {other} runs {which}, which the gateway on node {node} does not serve"
+    return None
+
+
+def missing_actor(node: str, ours: Introduction, other: str, theirs: Introduction) -> str | None:
+    """An engine would wait for ever for a router that its file names otherwise."""
+    for name, actor in theirs.relies_on.get(node, {}).items():
+        if ours.actors.get(name) != actor:
+            return (
+                f"the topology of node {other} has the {actor.kind} {name!r} on host {actor.host!r} of node "
+                f"{node}, whose own does not. Declare it alike in both"
+            )
     return None
 
 

@@ -81,7 +81,7 @@ class Supervisor:
             for host in group
         }
         self._gateway_host = topology.actors[topology.gateway].host
-        self._has_served = False
+        self._has_run_all = False
         self._first_signal_at: float | None = None
         self._draining: asyncio.Task[None] | None = None
         self._loop = asyncio.get_running_loop()
@@ -119,14 +119,14 @@ class Supervisor:
 
     async def _keep(self, group: list[Child], restarts: Restarts) -> None:
         """Runs one restart group: when one of its hosts ends, all start again."""
-        hosts = [child.name for child in group]
+        hosts, has_ever_started = [child.name for child in group], False
         while not self._done.done():
             failure = await self._run_group(group)
             # While the gateway drains, its streams may need a restarted engine in order to finish.
             is_needed = self._shutdown.is_finishing_requests and failure.had_started
             if self._done.done() or (self._draining and not is_needed):
                 break
-            if not self._has_served:
+            if not (has_ever_started := has_ever_started or failure.had_started):
                 raise SetupError(
                     failure.setup_error or f"{failure.problem} during start-up.\n{_START_UP_CURE}"
                 )
@@ -212,8 +212,8 @@ class Supervisor:
                 self._shutdown.answered(host)
 
     def _note_if_all_run(self) -> None:
-        if not self._has_served and all(map(self._is_running, self._children)):
-            self._has_served = True
+        if not self._has_run_all and all(map(self._is_running, self._children)):
+            self._has_run_all = True
             if self._node:
                 log.info("Node %s runs its hosts: %s", self._node, ", ".join(self._children))
 

@@ -10,7 +10,7 @@ from greenroom.gateway.dialects import DIALECTS
 from greenroom.gateway.engines import Engines
 from greenroom.gateway.exchange import Exchanges
 from greenroom.gateway.metrics import Metrics
-from greenroom.gateway.models import Model
+from greenroom.gateway.models import LOADING, Model
 from greenroom.gateway.openapi import openapi_route
 from greenroom.gateway.operations import Operations
 from greenroom.gateway.server import Server
@@ -95,11 +95,18 @@ class Gateway(Actor):
                 self._lose(name)
             case Roster():
                 self._operations.hosts = message.hosts
+                self._explain_loading(message)
             case Drain():
                 self._drain()
             case DrainDeadline():
                 for model in self._models.values():
                     self._exchanges.fail_all(model, "The server shut down before this request finished.")
+
+    def _explain_loading(self, roster: Roster) -> None:
+        absent = sorted({host.node for host in roster.hosts.values() if host.state == "unreachable"})
+        for model in self._models.values():
+            if model.status is None and not self._draining:
+                model.refusal = LOADING + "".join(f" Node {node} has not come." for node in absent)
 
     def _lose(self, peer: str) -> None:
         self._engines.peer_down(peer)

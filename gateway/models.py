@@ -8,6 +8,7 @@ from greenroom.spec.checkpoint import GenerationDefaults, Task
 from greenroom.spec.errors import RequestError
 from greenroom.transport.messages import ModelStatus
 
+LOADING = "The model is loading."
 _ABILITIES = {"generate": "generate text", "embed": "make embeddings", "score": "rerank"}
 
 
@@ -18,7 +19,7 @@ class Model:
     defaults: GenerationDefaults
     send: Callable[[object], None]  # to its tokenizer
     metrics: ModelMetrics
-    refusal: str | None = "The model is loading."  # why it takes no request, if it takes none
+    refusal: str | None = LOADING  # why it takes no request, if it takes none
     status: ModelStatus | None = None  # the latest in which it was up
 
     @property

@@ -78,6 +78,10 @@ def _message_pairs(topology: Topology) -> Iterator[tuple[str, str]]:
         for name in _of_kind(topology, kind):
             yield from ((name, peer) for peer in topology.peers(name, *others))
     yield from _block_holders(topology)
+    for name in _of_kind(topology, "scheduler"):  # a router that has a choice hears what the tiers hold
+        offloader = topology.offloader_of(name)
+        if offloader and topology.has_other_engines(topology.actors[name].model):
+            yield topology.peer(name, "router"), offloader
 
 
 def _block_pairs(topology: Topology) -> Iterator[tuple[str, str]]:

@@ -45,6 +45,13 @@ class WaitDeadline:
     attempt_id: int
 
 
+@dataclass(frozen=True)
+class ReturnDeadline:
+    """For an engine that went down."""
+
+    at: float
+
+
 class Router(Actor):
     def __init__(self, runtime: Runtime, deployment: Deployment) -> None:
         super().__init__(runtime)
@@ -53,7 +60,7 @@ class Router(Actor):
         self._tokenizer = topology.peer(runtime.name, "tokenizer")
         self._timeout_s = topology.supervision.failover_timeout_s
         self._peers: set[str] = set()  # those that are up
-        self._fleet = Fleet(self._timeout_s)
+        self._fleet = Fleet(topology.peers(runtime.name, "scheduler"), self._timeout_s, self.send)
         self._index = BlockIndex(self.send)
         self._placement = Placement(model.routing, self._index)
         self._announced = Availability(None)
@@ -83,6 +90,9 @@ class Router(Actor):
                     self._submit(engine.trial, Plan(engine))
             case WaitDeadline(sequence_id, attempt_id) if sequence_id in self._routes:
                 self._end_wait(self._routes[sequence_id], attempt_id)
+            case ReturnDeadline(at):
+                self._fleet.review(at)
+                self._engines_changed()
             case AskEngines():
                 self._answer_operator(message)
             case PeerUp(self._tokenizer):
@@ -112,6 +122,8 @@ class Router(Actor):
         engines = [engine for engine in self._fleet if not engine.trial and engine.suits(route)]
         if not engines:
             return False
+        # An engine may restart with a shorter context, which most answers would never have reached.
+        engines = [each for each in engines if each.has_context(route, route.submit.max_tokens)] or engines
         if blame.is_suspect(route) and not route.is_held:
             engine = min(engines, key=lambda engine: len(engine.routes))
             engine.trial = route
@@ -124,7 +136,7 @@ class Router(Actor):
         return True
 
     def _place_waiting(self) -> None:
-        for route in list(self._unplaced):
+        for route in blame.nearest_to_verdict(self._unplaced):
             if self._place(route):
                 del self._unplaced[route]
 
@@ -134,7 +146,7 @@ class Router(Actor):
         engine.num_placed += 1
         if plan.is_disaggregated:
             self._tally["disaggregated"] += 1
-        self.send(engine.scheduler, route.attempt(plan.source))
+        self.send(engine.scheduler, route.attempt(plan.source, engine.status.cache.max_model_len))
         if route.is_held:
             self._control(route, "hold")
 
@@ -143,6 +155,7 @@ class Router(Actor):
             self.send(route.scheduler, ControlSequence(route.attempt_id, action))
         route.is_held = action == "hold"
         if action == "abort":
+            self._pardons.update(route.deaths if route.deaths_alone else ())  # it has escaped its verdict
             self._forget(route)
         elif route.is_held:
             self._end_trial(route)  # or every other sequence there would wait for this one's client
@@ -157,20 +170,26 @@ class Router(Actor):
                 elif output.token_ids:
                     self._placement.ttft.observe(now, now - route.heard_at)
                 route.log(output)
-                outputs.append(replace(output, sequence_id=route.submit.sequence_id))
-                self._progressed(route, engine, now)
-                if output.finish_reason or output.error:
+                finish_reason = None if route.is_cut_short(output) else output.finish_reason
+                outputs.append(
+                    replace(output, sequence_id=route.submit.sequence_id, finish_reason=finish_reason)
+                )
+                self._heard(route, engine, now)
+                if finish_reason or output.error:
                     self._forget(route)
+                elif output.finish_reason:
+                    self._detach(route)
+                    self._place_or_wait(route)
         if gap_s:  # the streams of one step have all waited alike
             self._placement.itl.observe(now, gap_s)
         self._report(outputs, message.stats)
 
-    def _progressed(self, route: Route, engine: Engine, now: float) -> None:
+    def _heard(self, route: Route, engine: Engine, now: float) -> None:
         route.model_key = engine.status.cache.model_key
         if route.generated:
             route.heard_at = now
             self._settle(route)
-        if route.deaths or engine.trial is route:
+        if (route.deaths or engine.trial is route) and route.has_progressed:
             blame.clear(route)
             self._end_trial(route)
 
@@ -186,11 +205,15 @@ class Router(Actor):
         if route in self._unplaced:
             del self._unplaced[route]
             self._report([], IDLE)
+        self._detach(route)
+
+    def _detach(self, route: Route) -> None:
         self._settle(route)
+        self._end_trial(route)
         if engine := self._fleet.get(route.scheduler):
             del engine.routes[route.attempt_id]
             self._let_go(engine)
-        self._end_trial(route)
+        route.scheduler = None
 
     def _report(self, outputs: list[Output], counts: EngineStats) -> None:
         stats = self._fleet.with_gauges(counts, len(self._unplaced))
@@ -204,7 +227,8 @@ class Router(Actor):
     def _fail_over(self, engine: Engine) -> None:
         blame.charge(engine)
         routes = dict.fromkeys([*engine.routes.values(), *([engine.trial] if engine.trial else [])])
-        engine.went_down(time.monotonic())
+        engine.went_down(now := time.monotonic())
+        self.post(ReturnDeadline(now + self._timeout_s), self._timeout_s)
         if routes:
             log.warning("The engine %r is gone. Replaying its %d sequences.", engine.status.name, len(routes))
         for route in routes:
@@ -212,7 +236,7 @@ class Router(Actor):
             self._settle(route)
         for route in filter(blame.is_guilty, routes):
             self._convict(route)
-        for route in itertools.filterfalse(blame.is_guilty, routes):
+        for route in blame.nearest_to_verdict(itertools.filterfalse(blame.is_guilty, routes)):
             self._tally["replays"] += 1
             self._place_or_wait(route)
         self._engines_changed()

@@ -1,10 +1,11 @@
 """Finds the request that kills engines, so that it fails and those that ran beside it do not.
 
-An engine's death counts against every sequence that it may have been running, and any output clears
+An engine's death counts against every sequence that it may have been running, and progress clears
 the count. A suspect is tried alone, and only deaths at its trials can convict it.
 """
 
 import itertools
+from collections.abc import Iterable
 
 from greenroom.actors.router.engine import Engine
 from greenroom.actors.router.route import Route
@@ -15,10 +16,10 @@ _DEATHS_ALONE_TO_CONVICT = 2  # one may be chance
 
 def charge(engine: Engine) -> None:
     """Call this as it dies. The earliest and most urgent sequences had its slots."""
-    if trial := engine.trial:
-        if trial.scheduler == engine.scheduler:  # else the others' last steps were still running
-            trial.deaths.append(engine.scheduler)
-            trial.deaths_alone += 1
+    # Until the suspect is submitted, the others' last steps are still running.
+    if (trial := engine.trial) and trial.scheduler == engine.scheduler:
+        trial.deaths.append(engine.scheduler)
+        trial.deaths_alone += 1
         return
     unheld = (route for route in engine.routes.values() if not route.is_held)
     by_turn = sorted(unheld, key=lambda route: route.submit.priority)
@@ -28,6 +29,11 @@ def charge(engine: Engine) -> None:
 
 def clear(route: Route) -> None:
     route.deaths, route.deaths_alone = [], 0
+
+
+def nearest_to_verdict(routes: Iterable[Route]) -> list[Route]:
+    """One is tried to the end before the next, so that many bad requests need no more deaths in a row."""
+    return sorted(routes, key=lambda route: (-route.deaths_alone, not is_suspect(route)))
 
 
 def is_suspect(route: Route) -> bool:

@@ -50,9 +50,13 @@ class Engine:
         return len(self.routes) - len(self.handed_over)
 
     def suits(self, route: Route) -> bool:
-        cache, submit = self.status.cache, route.submit
-        fits = len(submit.token_ids) + submit.max_tokens <= cache.max_model_len
-        return self.is_serving and fits and route.model_key in (None, cache.model_key)
+        """Whether it could give its next token, at least."""
+        tokens = min(len(route.generated) + 1, route.submit.max_tokens)
+        is_alike = route.model_key in (None, self.status.cache.model_key)
+        return self.is_serving and is_alike and self.has_context(route, tokens)
+
+    def has_context(self, route: Route, answer_tokens: int) -> bool:
+        return len(route.submit.token_ids) + answer_tokens <= self.status.cache.max_model_len
 
     def promise(self, route: Route, tokens: int, hints: list[bytes]) -> None:
         self._promises[route] = tokens, hints

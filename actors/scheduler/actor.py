@@ -136,6 +136,7 @@ class SchedulerActor(Actor):
             if peer == self._router:
                 scheduler.abort_all()
                 scheduler.cache.feed = None
+                self._isolate(scheduler, None)
             if self._loans:
                 self._loans.peer_down(peer)
             self._wake()
@@ -182,9 +183,7 @@ class SchedulerActor(Actor):
                 self._waking = False
                 self._advance(scheduler)
             case Isolate(sequence_id):
-                scheduler.isolate(sequence_id)
-                if self._loans:
-                    self._loans.lender.pause(sequence_id is not None)
+                self._isolate(scheduler, sequence_id)
                 self._wake()
             case ListBlocks():
                 scheduler.cache.follow(BlockFeed(self.runtime.name, partial(self.send, self._router)))
@@ -196,6 +195,11 @@ class SchedulerActor(Actor):
                     self._wake()
                 if self._loans and isinstance(message, LoanMessage) and self._loans.handle(message):
                     self._wake()
+
+    def _isolate(self, scheduler: Scheduler, sequence_id: int | None) -> None:
+        scheduler.isolate(sequence_id)
+        if self._loans:
+            self._loans.lender.pause(sequence_id is not None)
 
     def _wake(self) -> None:
         if not self._waking:

@@ -39,10 +39,13 @@ class Debt:
 
 
 class Borrower:
-    def __init__(self, link: LoanLink, cache: PrefixCache, slots: range, chunk: int) -> None:
+    def __init__(
+        self, link: LoanLink, cache: PrefixCache, model_key: BlockKey, slots: range, chunk: int
+    ) -> None:
         self.stalled: set[Sequence] = set()  # known to have no part in the next step
         self._link = link
         self._cache = cache
+        self._model_key = model_key
         self._slots = Slots(slots)
         self._chunk = chunk
         self._debts: dict[int, Debt] = {}
@@ -66,7 +69,9 @@ class Borrower:
         if not (self._debts or sequence.source) or index >= self._cache.reusable_blocks(sequence):
             return False
         [key] = sequence.keys(index, index + 1, size)
-        if any(debt.coming.get(index) == key for debt in self._debts.values()) or self._ask(sequence):
+        # A lender computes a loan at its borrower's priority, so a more urgent sequence does not wait for it.
+        shared = (debt for debt in self._debts.values() if debt.sequence.order[0] <= sequence.order[0])
+        if any(debt.coming.get(index) == key for debt in shared) or self._ask(sequence):
             self.stalled.add(sequence)
         return sequence in self.stalled
 
@@ -146,6 +151,7 @@ class Borrower:
         ask = Borrow(
             self._link.scheduler,
             number,
+            self._model_key,
             sequence.tokens[: end * size + 1],
             first,
             self._chunk,

@@ -79,6 +79,9 @@ class Lender:
         return len(self._loans) + self._slots.num_taken
 
     def begin(self, ask: Borrow, may_compute: bool) -> None:
+        if ask.model_key != self._cache.model_key:
+            self._link.send(ask.borrower, EndLoan(ask.loan))
+            return
         root = scope_key(self._cache.model_key, ask.scope.tenant, ask.scope.salt)
         keys = chain(root, ask.token_ids[:-1], self._cache.block_size)
         loan = Loan(ask.loan, ask.borrower, keys, min(ask.chunk, self._chunk), ask.first)

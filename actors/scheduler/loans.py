@@ -33,7 +33,7 @@ class Loans:
         outward, inward = halves(slots)
         chunk = max(1, min(staging.blocks_at_once, len(outward) // 2))  # one fills while another is read
         self.lender = Lender(link, scheduler, cache, staging, outward, chunk, lease_s)
-        self.borrower = scheduler.borrower = Borrower(link, scheduler.cache, inward, chunk)
+        self.borrower = scheduler.borrower = Borrower(link, scheduler.cache, cache.model_key, inward, chunk)
 
     @property
     def num_leases(self) -> int:

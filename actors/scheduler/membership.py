@@ -1,5 +1,7 @@
 """An engine as one of a model's: what its scheduler tells the router of it, and how it leaves."""
 
+import logging
+
 from msgspec.structs import replace
 
 from greenroom.spec.options import Deployment
@@ -9,6 +11,7 @@ from greenroom.transport.messages import (
     CacheInfo,
     Drain,
     Drained,
+    EngineRefused,
     EngineStats,
     EngineStatus,
     Isolate,
@@ -18,6 +21,8 @@ from greenroom.transport.messages import (
     Outputs,
     Pardon,
 )
+
+log = logging.getLogger(__name__)
 
 
 class Membership:
@@ -53,6 +58,8 @@ class Membership:
                 self._announce()
             case Isolate(sequence_id):
                 self._isolating = sequence_id
+            case EngineRefused(reason):
+                log.error("The router gives no work to the engine %r, which %s.", self._name, reason)
             case Pardon():  # the router may be on another node than this engine's supervisor
                 self._runtime.send(SUPERVISOR, message)
 

@@ -150,7 +150,6 @@ class Scheduler:
     def abort_all(self) -> None:
         for sequence_id in list(self._sequences):
             self.control(sequence_id, "abort")
-        self._on_trial = None
 
     def schedule(self, drafts: Mapping[int, list[int]] | None = None) -> Step | None:
         """Goes through running and waiting sequences in one order, giving each what it can.

@@ -28,3 +28,8 @@ def chaos(model, *flags):
 def test_streams_survive_hosts_that_are_killed_and_frozen(tiny):
     report = chaos(tiny, "--streams", 96, "--faults", 8, "--seed", 0)
     assert "4 kill, 2 long freeze, 2 short freeze" in report
+
+
+def test_streams_survive_partitions_between_network_namespaces(tiny):
+    report = chaos(tiny, "--streams", 64, "--faults", 8, "--seed", 0, "--namespaces")
+    assert "1 long cut" in report and "1 long split" in report

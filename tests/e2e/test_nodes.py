@@ -39,7 +39,7 @@ class Cluster:
         self.front = self.start_front()
         self.front.wait_healthy()
 
-    def topology(self, node, address, engine):
+    def topology(self, node, address, engine, router="router"):
         path = self.folder / f"{node}.toml"
         path.write_text(
             f"""
@@ -52,7 +52,7 @@ class Cluster:
             [actors]
             gateway = {{ host = "front" }}
             tokenizer = {{ host = "front" }}
-            router = {{ host = "front" }}
+            {router} = {{ kind = "router", host = "front" }}
             [engines.{engine}]
             [supervision]
             hang_timeout_s = 3
@@ -61,8 +61,8 @@ class Cluster:
         )
         return path
 
-    def joining(self, node, engine, key=None, model=None):
-        path = self.topology(node, self.spare.pop(), engine)
+    def joining(self, node, engine, key=None, model=None, **names):
+        path = self.topology(node, self.spare.pop(), engine, **names)
         return Node(path, node, key or self.key, model or self.model, *FLAGS)
 
     def engines(self, field="state"):
@@ -175,12 +175,14 @@ def test_a_wrong_key_or_model_and_a_clashing_name_are_refused_on_both_sides(clus
         cluster.joining("x", "x", key=tmp_path / "key") as wrong_key,
         cluster.joining("y", "y", model=tuned) as wrong_model,
         cluster.joining("z", "a") as clashing,
+        cluster.joining("w", "w", router="rt") as misnamed,
     ):
         wrong_key.wait_log("it holds another link key")
         cluster.front.wait_log("does not hold this node's link key")
         for node, reason in (
             (wrong_model, "nodes y and front have different models as MODEL"),
             (clashing, "nodes z and one both have an engine named 'a'"),
+            (misnamed, "the topology of node w has the router 'rt' on host 'front' of node front"),
         ):
             node.wait_log(f"refuses this node: {reason}")
             cluster.front.wait_log(reason)

@@ -6,6 +6,8 @@ from collections import Counter, defaultdict, deque
 from functools import partial
 from types import SimpleNamespace
 
+from msgspec.structs import replace
+
 from greenroom.actors.router.actor import Router
 from greenroom.actors.scheduler.actor import SchedulerActor
 from greenroom.spec.block_layout import BlockLayout, LayerLayout
@@ -32,6 +34,7 @@ from greenroom.workers.runner import Runner
 from support.invented import BLOCK, InventedModel, plain_run
 
 LAYOUT = BlockLayout("rows", "float16", BLOCK, (LayerLayout(1, 16, 256),))
+TOKEN_S = 0.001
 POISON = 9999  # a worker dies of computing this token
 COUNTS = (
     "computed_tokens",
@@ -55,7 +58,9 @@ class InventedWorker:
             case Step() if any(POISON in new.token_ids for new in message.admissions):
                 self.cluster.kill(self.name)
             case Step():
-                answer(self.runner.run(message))
+                # Routing follows the time of steps, so here it must not be the machine's.
+                rows = sum(count for _, _, count, _ in message.spans)
+                answer(replace(self.runner.run(message), model_s=rows * TOKEN_S))
             case MoveBlocks(number, blocks, slots, to_cache):
                 for block, slot in zip(blocks, slots, strict=True):
                     if to_cache:
@@ -72,9 +77,14 @@ class InventedWorker:
 
 
 class Cluster:
-    """`engines` maps each one's name, which is also its scheduler's, to its role or its EngineSpec."""
+    """`engines` maps each one's name, which is also its scheduler's, to its role or its EngineSpec.
 
-    def __init__(self, engines, seed=0, num_blocks=400, slots=16, routing=None, **batch):
+    The router's topology does not name the `joiners`, and the `absent` are not started.
+    """
+
+    def __init__(
+        self, engines, seed=0, num_blocks=400, slots=16, routing=None, joiners=(), absent=(), **batch
+    ):
         self.rng, self.num_blocks, self.slots, self.pull_failures = (
             random.Random(seed),
             num_blocks,
@@ -95,11 +105,14 @@ class Cluster:
         self.engines, self.links, self.timers = list(engines), defaultdict(deque), []
         self.incarnations, self.views = itertools.count(), defaultdict(dict)
         self.alive = {"router": next(self.incarnations)}
-        self.actors = {"router": Router(self.runtime("router"), self.deployment)}
+        named = {name: actor for name, actor in actors.items() if actor.engine not in joiners}
+        own_file = replace(self.deployment, topology=replace(topology, actors=named))
+        self.actors = {"router": Router(self.runtime("router"), own_file)}
         self.submits, self.tokens, self.scored, self.cached, self.ends = {}, {}, {}, {}, {}
         self.counts, self.told, self.stats, self.deaths = Counter(), defaultdict(list), None, 0
         for name in engines:
-            self.start(name)
+            if name not in absent:
+                self.start(name)
         self.run()
 
     def runtime(self, name):
@@ -169,10 +182,14 @@ class Cluster:
 
     def run_restarting(self):
         self.run()
-        while dead := [name for name in self.engines if name not in self.alive]:
-            for name in dead:
+        while not self.alive.keys() >= set(self.engines):
+            self.restart_dead()
+
+    def restart_dead(self):
+        for name in self.engines:
+            if name not in self.alive:
                 self.start(name)
-            self.run()
+        self.run()
 
     def fire_timers(self, owner):
         for timer in [timer for timer in self.timers if timer[0] == owner]:

@@ -15,6 +15,7 @@ class Borrow(Message, frozen=True):
 
     borrower: str
     loan: int
+    model_key: bytes  # the lender may have restarted with another since the router chose it
     token_ids: list[int]
     first: int
     chunk: int  # the most blocks in one `Lent`

@@ -21,6 +21,12 @@ class EngineStatus(Message, frozen=True):
     is_leaving: bool = False
 
 
+class EngineRefused(Message, frozen=True):
+    """So that the engine's own node logs it too."""
+
+    reason: str
+
+
 class ListBlocks(Message, frozen=True):
     """Asks a scheduler or an offloader for all that it holds, and from then on for each change."""
 

@@ -4,8 +4,9 @@ import random
 
 import pytest
 
-from greenroom.transport.messages import Availability, Drained, Leave, Pardon
-from support.cluster import POISON, Cluster
+from greenroom.transport.actor import PeerDown, PeerUp
+from greenroom.transport.messages import Availability, Drained, Isolate, Leave, Pardon
+from support.cluster import POISON, Cluster, InventedWorker
 from support.invented import BLOCK, STOP
 
 FLEETS = [
@@ -83,6 +84,100 @@ def test_a_request_that_kills_engines_fails_alone_and_is_pardoned_for(fleet, see
     assert cluster.deaths <= 5  # the fifth is an engine that it was prefilled on
 
 
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("fleet", FLEETS[:3])
+def test_many_bad_requests_are_each_convicted_within_a_few_deaths(fleet, seed):
+    cluster = Cluster(fleet, seed)
+    if seed == 0:  # an engine then acts on each message before the next has come
+        cluster.rng.choice = min
+    bad, bystanders = [], []
+    for own in range(8):  # some come while others are already suspects
+        bad.append(cluster.submit([own, POISON]))
+        bystanders.append(cluster.submit(range(own, own + 9)))
+        cluster.run()
+        if own % 4 == 0:
+            cluster.restart_dead()
+    while len(cluster.ends) < 16:
+        deaths, ends = cluster.deaths, len(cluster.ends)
+        while len(cluster.ends) == ends:
+            cluster.restart_dead()
+            assert cluster.deaths - deaths <= 4 + len(fleet)
+    assert {cluster.ends[id] for id in bad} == {500}
+    cluster.assert_answered(bystanders)
+
+
+def test_a_request_that_kills_an_engine_only_by_decoding_is_convicted(monkeypatch):
+    handle = InventedWorker.handle
+
+    def die_of_decoding(worker, step):
+        return handle(worker, step) if step.admissions else worker.cluster.kill(worker.name)
+
+    monkeypatch.setattr(InventedWorker, "handle", die_of_decoding)
+    cluster = Cluster({"a": "both"})
+    cluster.rng.random = lambda: 1  # each first token leaves before the engine dies
+    id = cluster.submit(range(9), 20)
+    cluster.run_restarting()
+    assert (cluster.ends[id], cluster.deaths, len(cluster.tokens[id])) == (500, 4, 4)
+
+
+def test_deaths_are_pardoned_if_the_client_leaves_before_the_verdict():
+    cluster = Cluster({"a": "both"})
+    id = cluster.submit([POISON])
+    while cluster.deaths < 3:
+        cluster.restart_dead()
+    cluster.control(id, "abort")
+    cluster.run_restarting()
+    assert cluster.told["supervisor"] == [Pardon("a", 3)]
+
+
+def test_a_trial_ends_with_the_router_that_ordered_it():
+    cluster = Cluster({"p": "prefill", "d": "decode"}, routing={"disaggregate": "always"})
+    for message in (Isolate(7), PeerDown("router"), PeerUp("router")):
+        cluster.actors["p"].handle(message)
+    id = cluster.submit(range(41))
+    cluster.run()
+    cluster.assert_answered([id])
+    assert cluster.counts["transferred_tokens"] == 40
+
+
+def test_no_block_is_taken_from_a_lender_that_restarted_with_other_numerics():
+    cluster = Cluster({"p": "prefill", "d": "decode"}, routing={"disaggregate": "always"}, max_num_seqs=1)
+    ids = [cluster.submit([1, 2], 30), cluster.submit(range(40), 1)]  # the second waits for a slot
+    cluster.run(but=["d.worker"])
+    cluster.kill("p")
+    cluster.start("p", model_key=b"other", numerics="gpu")
+    cluster.run(but=["d.worker"])
+    cluster.run()
+    cluster.assert_answered(ids)
+    assert (cluster.counts["transferred_tokens"], cluster.counts["failed_transfers"]) == (0, 1)
+
+
+def test_an_urgent_request_does_not_wait_for_a_transfer_of_low_priority():
+    cluster = Cluster({"p": "prefill", "d": "decode"}, routing={"disaggregate": "always"})
+    low = cluster.submit([*range(40), 1], 1, priority=5)
+    cluster.run(but=["p.worker"])
+    urgent = cluster.submit([*range(40), 2], 1, priority=-5)
+    cluster.run(but=["p.worker"])
+    cluster.assert_answered([urgent])
+    cluster.run()
+    cluster.assert_answered([low])
+    cluster.assert_at_rest()
+
+
+def test_a_stream_goes_on_in_a_shorter_context_and_past_it_once_there_is_a_longer():
+    cluster = Cluster({"a": "both"})
+    id = cluster.submit(range(9), 60)
+    cluster.run(until=lambda: cluster.tokens[id])
+    cluster.kill("a")
+    cluster.start("a", max_model_len=10 * BLOCK)
+    cluster.run()
+    assert len(cluster.tokens[id]) == 10 * BLOCK - 9 and id not in cluster.ends
+    cluster.kill("a")
+    cluster.run_restarting()
+    cluster.assert_answered([id])
+    cluster.assert_at_rest()
+
+
 def test_progress_clears_the_count_however_often_an_engine_dies():
     cluster = Cluster({"a": "both"})
     id = cluster.submit(range(9), 60)
@@ -126,6 +221,40 @@ def test_an_engine_that_would_answer_otherwise_is_refused(cache, words, caplog):
     cluster.assert_answered(ids)
     assert (cluster.rows()["b"].state, cluster.placed()["b"]) == ("refused", 0)
     assert "Refused the engine 'b'" in caplog.text and words in caplog.text
+    assert "The router gives no work to the engine 'b', which differs from 'a'" in caplog.text
+
+
+def states(cluster):
+    return {name: row.state for name, row in cluster.rows().items()}
+
+
+@pytest.mark.parametrize("order", ["aj", "ja"])
+def test_a_declared_engine_prevails_over_one_that_joins_until_it_has_long_been_gone(order):
+    cluster = Cluster({"a": "both", "j": "both"}, joiners=["j"], absent=["a", "j"])
+    for name in order:
+        cluster.start(name, model_key=name.encode())
+        cluster.run()
+    assert states(cluster) == {"a": "serving", "j": "refused"}
+    cluster.kill("a")
+    cluster.run()
+    assert states(cluster) == {"a": "down", "j": "refused"}
+    cluster.fire_timers("router")
+    cluster.run()
+    assert states(cluster) == {"a": "down", "j": "serving"}
+
+
+def test_an_engine_that_joined_and_went_leaves_no_trace():
+    cluster = Cluster({"a": "both", "j": "both"}, joiners=["j"], absent=["j"])
+    cluster.start("j", max_model_len=8 * BLOCK)
+    cluster.run()
+    assert cluster.told["tokenizer"][-1].cache.num_blocks == 2 * cluster.num_blocks
+    for name in ("j", "a"):
+        cluster.kill(name)
+        cluster.run()
+    assert cluster.told["tokenizer"][-1].cache.max_model_len == cluster.num_blocks * BLOCK
+    cluster.fire_timers("router")
+    cluster.run()
+    assert states(cluster) == {"a": "down"}
 
 
 def test_an_answer_never_goes_on_under_other_weights():
