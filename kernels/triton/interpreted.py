@@ -13,16 +13,27 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 import triton
+from triton.runtime import interpreter
 
 from greenroom.kernels.backend import BackendUnavailableError
 from greenroom.kernels.triton.device import Event, Work
 from greenroom.spec.machine import DeviceMemory, free_memory
 
 _INTERPRETER = threading.Lock()  # it keeps its state in globals
+
+
+def _dot_in_order(a: Any, b: Any, total: Any, *precision: object) -> Any:
+    """Sums every output in one order, as a card does. Some processors' BLAS goes by its place in the tile."""
+    if a.dtype.is_fp8() or b.dtype.is_fp8():
+        return interpreter.InterpreterBuilder().create_dot(a, b, total, *precision)
+    left, right = (np.ascontiguousarray(each.data, total.data.dtype) for each in (a, b))
+    product = np.einsum("...ij,...jk->...ik", left, right)
+    return interpreter.TensorHandle(product + total.data, total.dtype.scalar)
 
 
 @dataclass
@@ -56,6 +67,7 @@ class InterpretedDevice:
                 f"Triton {triton.__version__}'s interpreter does not work with numpy {np.__version__}.",
                 "Install Triton 3.7, or a numpy below 2.4. A GPU needs neither.",
             )
+        interpreter.interpreter_builder.create_dot = _dot_in_order
         self._total = free_memory()
         self._allocated = 0
         self._queue: deque[Work] = deque()
