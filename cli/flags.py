@@ -4,8 +4,9 @@ import argparse
 import contextlib
 from collections.abc import Callable
 
+from greenroom.spec.block_layout import FLOAT_BYTES, KV_BYTES
 from greenroom.spec.machine import parse_device
-from greenroom.spec.options import FLOAT_BYTES, KV_BYTES, QUANTIZATIONS, WEIGHT_CACHE_MODES, WorkerOptions
+from greenroom.spec.options import QUANTIZATIONS, WEIGHT_CACHE_MODES, WorkerOptions
 from greenroom.spec.sizes import parse_size
 
 _DTYPES = {"auto": None, "half": "float16", "float": "float32"} | {name: name for name in FLOAT_BYTES}

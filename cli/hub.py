@@ -10,9 +10,9 @@ from pathlib import Path
 from greenroom.spec.checkpoint import Checkpoint, read_checkpoint, read_model_config
 from greenroom.spec.encoder_config import encoder_file_names, read_encoder_config
 from greenroom.spec.errors import SetupError
+from greenroom.spec.families import ENCODER_FAMILIES
 from greenroom.spec.gguf_checkpoint import read_gguf_checkpoint
 from greenroom.spec.gguf_header import part_names
-from greenroom.spec.model_config import ENCODER_FAMILIES
 from greenroom.spec.safetensors_index import INDEX_FILE, weight_file_names
 
 log = logging.getLogger(__name__)

@@ -18,12 +18,12 @@ from greenroom.cli.kv_flags import (
     tier_options,
 )
 from greenroom.cli.routing_flags import HANDOFF_FLAGS, add_routing_arguments, routing_options
+from greenroom.spec.block_layout import PAGE_TOKENS
 from greenroom.spec.chat_formats import REASONING_PARSERS, TOOL_PARSERS
 from greenroom.spec.errors import SetupError
 from greenroom.spec.options import (
     CPU_STEP_TOKENS,
     GPU_STEP_TOKENS,
-    PAGE_TOKENS,
     SPECULATION_MODES,
     BatchOptions,
     ChatOptions,

@@ -1,7 +1,7 @@
 """What a worker needs from a back end. choice.py picks one."""
 
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, runtime_checkable
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 from greenroom.kernels.ops import Matrix, Ops, Tensor, Vector
 from greenroom.kernels.weights import Array, Dense, Packed, Quantized, Weight
 from greenroom.spec.block_layout import BlockLayout
+from greenroom.spec.cache_shape import Store, StoreId
 from greenroom.spec.errors import SetupError
 from greenroom.spec.machine import DeviceMemory
 from greenroom.spec.sampling import SamplingParams, TokenScores
@@ -31,6 +32,10 @@ class Capacity:
     max_sequences: int = 0
     max_length: int = 0
     activation_dtype: str = "float32"
+    groups: Mapping[StoreId, int] | None = None  # each store's cache group, where there are several
+
+    def group(self, store: Store) -> int:
+        return self.groups[store.id] if self.groups else 0
 
 
 @dataclass(slots=True)
@@ -41,6 +46,7 @@ class SequenceState:
     # int32, a row for each of the next span's last positions: bit t is set if a grammar allows token t.
     masks: Array | None = None
     second_segment: int | None = None  # as in a WholeSequence
+    num_guesses: int = 0  # that end the next span. The span after it may begin at any of them
 
 
 # (sequence, start, count, outputs): compute `count` positions from `start`, and give the token that

@@ -5,17 +5,21 @@ and the back end knows which token, position and blocks each row stands for. Ten
 vectors are the back end's own objects, which a model only passes on.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
 from greenroom.kernels.weights import Array
+from greenroom.spec.cache_shape import Store, attention_store
 from greenroom.spec.encoder_config import Pooling
 
 Tensor = Any
 Matrix = Any  # a linear map, with its bias if it has one
 Vector = Any
 Activation = Literal["gelu", "tanh"]
+Scoring = Literal["softmax", "sigmoid", "sqrt_softplus"]
+Gate = Literal["sigmoid", "silu"]
 
 
 @dataclass(frozen=True)
@@ -26,13 +30,41 @@ class AttentionLayer:
     head_dim: int
     scale: float
     window: int | None = None  # a query sees this many tokens, itself included
-    cache_group: int = 0
+
+    @property
+    def store(self) -> Store:
+        return attention_store(self.index, self.kv_heads, self.head_dim, self.window)
 
 
 class GatedMlp(NamedTuple):
     gate: Matrix
     up: Matrix
     down: Matrix
+
+
+class Gating(NamedTuple):
+    """g * sigmoid(slope * g + cubic * g³) * (u + shift), where the gate g is at most `limit`, as is |u|."""
+
+    slope: float = 1.0
+    cubic: float = 0.0
+    limit: float = math.inf
+    shift: float = 0.0
+
+
+SILU = Gating()
+GELU_TANH = Gating(math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))
+
+
+class Routing(NamedTuple):
+    """A row goes to the `top_k` experts with the highest score + bias, and their scores weigh them."""
+
+    top_k: int
+    normalized: bool = True  # the weights of those chosen add up to 1
+    scoring: Scoring = "softmax"  # of the logits. This one takes no bias and no groups
+    bias: Vector | None = None
+    # Only experts in the best `top_groups` runs may be chosen. A run counts as the sum of its best two.
+    groups: int = 1
+    top_groups: int = 1
 
 
 class Ops(Protocol):
@@ -57,8 +89,13 @@ class Ops(Protocol):
     def activated(self, x: Tensor, matrix: Matrix, activation: Activation) -> Tensor:
         """activation(matrix(x))."""
 
-    def swiglu(self, x: Tensor, gate: Matrix, up: Matrix) -> Tensor:
-        """silu(gate(x)) * up(x)."""
+    def swiglu(self, x: Tensor, gate: Matrix, up: Matrix, gating: Gating = SILU) -> Tensor:
+        """gating(gate(x), up(x))."""
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor: ...
+
+    def gated(self, x: Tensor, gate: Tensor, function: Gate) -> Tensor:
+        """x * function(gate). A gate of one column serves all."""
 
     def attention(
         self,
@@ -80,11 +117,12 @@ class Ops(Protocol):
         x: Tensor,
         router_logits: Tensor,
         experts: Sequence[GatedMlp],
-        top_k: int,
+        routing: Routing,
         scale: float,
         add_to: Tensor,
+        gating: Gating = SILU,
     ) -> Tensor:
-        """add_to + scale * the top_k experts' outputs, weighed by a softmax over their logits."""
+        """add_to + scale * the weighed sum of the chosen experts' outputs."""
 
     def output_rows(self, x: Tensor) -> Tensor:
         """The rows that need logits."""

@@ -24,7 +24,7 @@ def _hash(key: BlockKey) -> int:
 class EventLog:
     def __init__(self, options: EventOptions, block_size: int) -> None:
         self._topic = options.topic.encode()
-        self._block_size = block_size
+        self.block_size = block_size
         self._numbers = itertools.count()
         self._events: list[dict[str, Any]] = [{"type": "AllBlocksCleared"}]  # whatever an earlier engine held
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PUB)
@@ -47,7 +47,7 @@ class EventLog:
                 "block_hashes": list(map(_hash, keys)),
                 "parent_block_hash": parent and _hash(parent),
                 "token_ids": tokens,
-                "block_size": self._block_size,
+                "block_size": self.block_size,
                 "lora_id": None,
                 "medium": _MEDIA[place],
             }

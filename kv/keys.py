@@ -5,8 +5,11 @@ from array import array
 import msgspec
 from blake3 import blake3
 
+from greenroom.spec.cache_shape import Tails
+
 BlockKey = bytes
 _TOKENS = b"T"  # leaves room for blocks that also cover an image or a sound
+_GROUP = b"G"
 
 
 def scope_key(model_key: BlockKey, tenant: str, salt: str) -> BlockKey:
@@ -16,6 +19,16 @@ def scope_key(model_key: BlockKey, tenant: str, salt: str) -> BlockKey:
 
 def block_key(parent: BlockKey, token_ids: list[int]) -> BlockKey:
     return blake3(parent + _TOKENS + array("i", token_ids).tobytes()).digest()
+
+
+def tail_key(key: BlockKey, group: int) -> BlockKey:
+    """Of the block in another cache group that covers the same tokens as this one of group 0."""
+    return blake3(key + _GROUP + group.to_bytes(2, "little")).digest()
+
+
+def tail_keys(chain: list[BlockKey], tails: Tails) -> list[BlockKey]:
+    """In a tier or a loan, these follow the chain as if they were more of it."""
+    return [tail_key(chain[index], group) for group, index in tails.places(len(chain))]
 
 
 def chain(root: BlockKey, token_ids: list[int], block_size: int) -> list[BlockKey]:

@@ -5,6 +5,9 @@ from collections.abc import Callable, Iterable, Sequence
 
 from greenroom.kv.keys import BlockKey
 
+# Tails that sequences have moved past may yet serve one that branches off there, but they are many.
+_SPARE_SHARE = 0.25
+
 
 class BlockPool:
     """A block is in use, cached (unused but findable by its key), empty, or never yet touched."""
@@ -15,6 +18,7 @@ class BlockPool:
         self._users: dict[int, int] = {}
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._retained: OrderedDict[int, None] = OrderedDict()  # the same, for those with a kept key
+        self._spare: OrderedDict[int, None] = OrderedDict()  # the same, for those unlikely to be wanted
         self._kept: set[BlockKey] = set()
         self._empty: list[int] = []
         self._num_touched = 0
@@ -33,6 +37,9 @@ class BlockPool:
     def keys(self) -> Iterable[BlockKey]:
         return self._block_of.keys()
 
+    def __contains__(self, key: object) -> bool:
+        return key in self._block_of
+
     def find(self, keys: Iterable[BlockKey]) -> list[int]:
         """The blocks of the longest run of known keys."""
         blocks = []
@@ -49,6 +56,7 @@ class BlockPool:
         for block in blocks:
             self._cached.pop(block, None)
             self._retained.pop(block, None)
+            self._spare.pop(block, None)
             self._users[block] = self._users.get(block, 0) + 1
 
     def allocate(self) -> int:
@@ -59,7 +67,9 @@ class BlockPool:
             block = self._num_touched
             self._num_touched += 1
         else:
-            block, _ = (self._cached or self._retained).popitem(last=False)
+            has_excess = len(self._spare) > _SPARE_SHARE * self.num_blocks
+            unused = self._spare if has_excess else self._cached or self._spare or self._retained
+            block, _ = unused.popitem(last=False)
             del self._block_of[key := self._key_of.pop(block)]
             if self._on_evict:
                 self._on_evict(key)
@@ -72,14 +82,15 @@ class BlockPool:
             self._block_of[key] = block
             self._key_of[block] = key
 
-    def release(self, blocks: Sequence[int]) -> None:
+    def release(self, blocks: Sequence[int], is_spare: bool = False) -> None:
         # Last first, so that a child, useless without its parent, is evicted before it.
+        unused = self._spare if is_spare else self._cached
         for block in reversed(blocks):
             self._users[block] -= 1
             if self._users[block] == 0:
                 del self._users[block]
                 if block in self._key_of:
-                    (self._retained if self._key_of[block] in self._kept else self._cached)[block] = None
+                    (self._retained if self._key_of[block] in self._kept else unused)[block] = None
                 else:
                     self._empty.append(block)
 
@@ -87,8 +98,8 @@ class BlockPool:
         """A kept key's block is evicted last. Parents come first in `kept`, and last in `released`."""
         self._kept.update(kept)
         self._kept.difference_update(released)
-        moves = ((kept[::-1], self._cached, self._retained), (released, self._retained, self._cached))
-        for keys, source, target in moves:
+        moves = [(kept[::-1], unused, self._retained) for unused in (self._cached, self._spare)]
+        for keys, source, target in (*moves, (released, self._retained, self._cached)):
             for key in keys:
                 if (block := self._block_of.get(key, -1)) in source:
                     target[block] = source.pop(block)

@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 
-from greenroom.spec.block_layout import head_bytes
+from greenroom.spec.block_layout import PAGE_TOKENS
+from greenroom.spec.cache_shape import CacheShape, shape_cache
 from greenroom.spec.errors import SetupError
 from greenroom.spec.model_config import ModelConfig
 from greenroom.spec.options import BatchOptions, WorkerOptions
-from greenroom.spec.sizes import ceil_div, format_size
+from greenroom.spec.sizes import format_size
 
 DEFAULT_SHARE = 0.5  # of the memory that the model leaves, since the machine has other work too
 SHORTEST_USEFUL_CONTEXT = 256
@@ -31,12 +32,17 @@ class Room:
 
 
 def kv_bytes_per_token(config: ModelConfig, kv_dtype: str) -> int:
-    return 2 * config.num_hidden_layers * config.num_key_value_heads * head_bytes(config.head_dim, kv_dtype)
+    """Of what is kept of every token, and so without a sequence's tail."""
+    shape = shape_cache(config.cache_stores, PAGE_TOKENS, kv_dtype)
+    return shape.block_bytes // shape.block_size
 
 
 def working_bytes(config: ModelConfig, batch: BatchOptions) -> int:
     """A generous bound on what a full step needs besides weights and KV."""
-    width = (8 * config.hidden_size + 3 * config.intermediate_size) * max(1, config.num_experts_per_tok)
+    width = max(
+        8 * config.hidden_size + 3 * config.intermediate_size,
+        (8 * config.hidden_size + 3 * config.expert_size) * config.num_experts_per_tok,
+    )
     return (
         4 * (batch.max_num_batched_tokens * width + batch.max_output_rows * config.vocab_size)
         + _PROCESS_BYTES
@@ -68,7 +74,7 @@ def plan_cache(
     config: ModelConfig,
     options: WorkerOptions,
     batch: BatchOptions,
-    kv_dtype: str,
+    shape: CacheShape,
     weight_bytes: int,
     free: int,
 ) -> CachePlan:
@@ -79,27 +85,27 @@ def plan_cache(
         f"and {format_size(working)} of working memory"
     )
     room = Room(free - weight_bytes - working, DEFAULT_SHARE * options.memory_share, budget, "Free some")
-    plan = fit_cache(config, options, batch, kv_dtype, room)
+    plan = fit_cache(config, options, batch, shape, room)
     plan.explanation.insert(0, f"Memory: {budget}, leaves {format_size(room.size)}")
     return plan
 
 
 def fit_cache(
-    config: ModelConfig, options: WorkerOptions, batch: BatchOptions, kv_dtype: str, room: Room
+    config: ModelConfig, options: WorkerOptions, batch: BatchOptions, shape: CacheShape, room: Room
 ) -> CachePlan:
     wanted_len = wanted_length(config, options)
-    block_bytes = kv_bytes_per_token(config, kv_dtype) * batch.block_size
+    block_bytes = shape.block_bytes
     least_len = options.max_model_len or min(wanted_len, SHORTEST_USEFUL_CONTEXT)
-    least = ceil_div(least_len, batch.block_size) * block_bytes
+    least = shape.blocks_for(least_len) * block_bytes
 
     if options.kv_cache_bytes is None:
-        most_useful = batch.max_num_seqs * ceil_div(wanted_len, batch.block_size) * block_bytes
+        most_useful = batch.max_num_seqs * shape.blocks_for(wanted_len) * block_bytes
         size = max(least, min(int(room.size * room.share), most_useful))
         reason = "enough for every slot" if size == most_useful else f"{room.share:.0%} of what is left"
         reason = "the least that will do" if size == least else reason
     else:
         size, reason = options.kv_cache_bytes, "set by --kv-cache-size"
-        if size < (least if options.max_model_len else block_bytes):
+        if size < (least if options.max_model_len else shape.blocks_for(1) * block_bytes):
             raise SetupError(
                 f"--kv-cache-size {format_size(size)} is too small: "
                 f"{least_len} tokens need {format_size(least)}.",
@@ -113,10 +119,10 @@ def fit_cache(
         )
 
     num_blocks = size // block_bytes
-    tokens = num_blocks * batch.block_size
+    tokens = shape.longest(num_blocks)
     explanation = [
         f"KV cache: {format_size(num_blocks * block_bytes)} ({reason}): "
-        f"{tokens:,} tokens of {kv_dtype} in {num_blocks:,} blocks",
+        f"{tokens:,} tokens of {shape.kv_dtype} in {num_blocks:,} blocks",
     ]
     if tokens < wanted_len:
         explanation.append(

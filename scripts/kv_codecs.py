@@ -17,9 +17,8 @@ from msgspec.structs import replace
 from greenroom.cli.evaluate import language_model, split_chunks, summarize
 from greenroom.cli.flags import add_loading_arguments, add_model_argument, integer, worker_options
 from greenroom.kv.codecs import CODECS, Codec, open_codec
-from greenroom.spec.block_layout import BlockLayout
+from greenroom.spec.block_layout import PAGE_TOKENS, BlockLayout
 from greenroom.spec.errors import SetupError
-from greenroom.spec.options import PAGE_TOKENS
 from greenroom.spec.text_files import read_text
 from greenroom.workers.scoring import Scorer, score_chunk
 

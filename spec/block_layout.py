@@ -12,14 +12,22 @@ which is 1/127 of the largest size in that token's key, or value, of that head. 
     "pages"   [16 tokens' page][head]: keys [channel][token], scales [token],
                                        then values [token][channel], scales [token]
     "rows"    [keys, values][head]: codes [token][channel], scales [token]
+
+A model that keeps anything else, or has several cache groups, has opaque blocks: one "layer" of no heads.
 """
 
 from typing import Literal
 
 import msgspec
 
-from greenroom.spec.options import KV_BYTES, KV_SCALE_BYTES, PAGE_TOKENS
 from greenroom.spec.sizes import round_up
+
+FLOAT_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+KV_BYTES = FLOAT_BYTES | {"fp8": 1, "int8": 1}
+KV_SCALE_BYTES = {"int8": 4}  # beside each token's key, and its value, in each head
+PAGE_TOKENS = 16  # a block is a whole number of these
+
+Order = Literal["pages", "rows"]  # the CPU's, or a GPU's
 
 
 class LayerLayout(msgspec.Struct, frozen=True, array_like=True):
@@ -29,7 +37,7 @@ class LayerLayout(msgspec.Struct, frozen=True, array_like=True):
 
 
 class BlockLayout(msgspec.Struct, frozen=True, array_like=True):
-    order: Literal["pages", "rows"]  # the CPU's, or a GPU's
+    order: Order
     dtype: str
     block_size: int
     layers: tuple[LayerLayout, ...]
@@ -37,6 +45,10 @@ class BlockLayout(msgspec.Struct, frozen=True, array_like=True):
     @property
     def size(self) -> int:
         return sum(layer.size for layer in self.layers)
+
+    @property
+    def is_opaque(self) -> bool:
+        return not all(layer.kv_heads for layer in self.layers)
 
 
 def head_bytes(head_dim: int, kv_dtype: str) -> int:

@@ -7,7 +7,8 @@ import msgspec
 
 from greenroom.spec.encoder_config import EncoderConfig, read_encoder_config
 from greenroom.spec.errors import SetupError
-from greenroom.spec.model_config import ENCODER_FAMILIES, ModelConfig, parse_model_config
+from greenroom.spec.families import ENCODER_FAMILIES, parse_model_config
+from greenroom.spec.model_config import ModelConfig
 from greenroom.spec.quantization import Quantization, parse_quantization
 from greenroom.spec.safetensors_index import TensorInfo, index_safetensors
 from greenroom.spec.text_files import read_json_object

@@ -6,7 +6,8 @@ from typing import Literal
 import msgspec
 
 from greenroom.spec.errors import SetupError
-from greenroom.spec.model_config import Json, ModelConfig, Size
+from greenroom.spec.families.shared import Json
+from greenroom.spec.model_config import ModelConfig, Size
 from greenroom.spec.text_files import read_json_object, read_text
 
 Pooling = Literal["first", "last", "mean", "max"]

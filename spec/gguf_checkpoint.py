@@ -9,11 +9,14 @@ from msgspec.structs import replace
 
 from greenroom.spec.checkpoint import Checkpoint, GenerationDefaults
 from greenroom.spec.errors import SetupError
+from greenroom.spec.families import parse_model_config
+from greenroom.spec.families.shared import Json
 from greenroom.spec.gguf_header import REDOWNLOAD, part_names, read_header
-from greenroom.spec.model_config import Json, ModelConfig, parse_model_config
+from greenroom.spec.model_config import ModelConfig
 from greenroom.spec.safetensors_index import TensorInfo
 
-ARCHITECTURES = ("llama", "qwen2", "qwen3", "granitemoe")  # Mistral's files say "llama"
+ARCHITECTURES = ("llama", "qwen2", "qwen3", "qwen3moe", "granitemoe")  # Mistral's files say "llama"
+_TYPES_WITH_EXPERTS = {"llama": "mixtral", "qwen3moe": "qwen3_moe", "granitemoe": "granitemoe"}
 
 _OUTER_NAMES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
 _LAYER_NAMES = {
@@ -50,6 +53,7 @@ _OPTIONAL_KEYS = {
     "head_dim": "attention.key_length",
     "num_local_experts": "expert_count",
     "num_experts_per_tok": "expert_used_count",
+    "moe_intermediate_size": "expert_feed_forward_length",
     "attention_multiplier": "attention.scale",
     "embedding_multiplier": "embedding_scale",
     "residual_multiplier": "residual_scale",
@@ -133,7 +137,7 @@ def _check_expert_types(tensors: dict[str, TensorInfo], path: Path) -> None:
 def _model_config(metadata: Json, tensors: dict[str, TensorInfo], path: Path) -> ModelConfig:
     family = metadata["general.architecture"]
     own = _section(metadata, f"{family}.")
-    if family != "granitemoe" and family in ARCHITECTURES and own.get("expert_count"):
+    if family not in _TYPES_WITH_EXPERTS and family in ARCHITECTURES and own.get("expert_count"):
         family += " with experts"
     if family not in ARCHITECTURES:
         raise SetupError(
@@ -148,7 +152,8 @@ def _model_config(metadata: Json, tensors: dict[str, TensorInfo], path: Path) ->
     head_dim = raw.setdefault("head_dim", raw["hidden_size"] // raw["num_attention_heads"])
     raw.setdefault("attention_multiplier", head_dim**-0.5)
     raw |= {
-        "model_type": family,
+        "model_type": _TYPES_WITH_EXPERTS[family] if own.get("expert_count") else family,
+        "norm_topk_prob": True,  # no key says so: the architecture always does it
         "vocab_size": tensors["token_embd.weight"].shape[0],
         "tie_word_embeddings": "output.weight" not in tensors,
         "partial_rotary_factor": own.get("rope.dimension_count", head_dim) / head_dim,

@@ -3,12 +3,10 @@
 import msgspec
 from msgspec.structs import replace
 
+from greenroom.spec.block_layout import PAGE_TOKENS
 from greenroom.spec.checkpoint import Checkpoint
 from greenroom.spec.topology import Topology
 
-FLOAT_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
-KV_BYTES = FLOAT_BYTES | {"fp8": 1, "int8": 1}
-KV_SCALE_BYTES = {"int8": 4}  # beside each token's key, and its value, in each head
 QUANTIZATIONS = ("q8_0", "q4_0")
 WEIGHT_CACHE_MODES = ("map", "copy", "off")
 KV_CODECS = ("turboquant", "gear")
@@ -16,7 +14,6 @@ SPECULATION_MODES = ("auto", "off", "suffix")
 ROUTING_POLICIES = ("cache-aware", "round-robin")
 DISAGGREGATION_MODES = ("auto", "always", "never")
 KV_TRANSFERS = ("auto", "nixl")
-PAGE_TOKENS = 16  # a block is a whole number of these
 CPU_STEP_TOKENS, GPU_STEP_TOKENS = 256, 2048  # enough to keep the arithmetic busy
 
 

@@ -39,6 +39,11 @@ class Moving:
 def marked(cache: CacheInfo, losses: Losses, layout: BlockLayout | None) -> CacheInfo:
     """Any block may be computed on top of an inexact one, so each kind of loss changes every key."""
     key = cache.model_key
+    if layout and layout.is_opaque and (losses.codec or losses.mixed_numerics):
+        raise SetupError(
+            "--kv-codec and mixed_numerics rewrite keys and values, but this model's blocks hold more.",
+            "Leave them out.",
+        )
     if losses.mixed_numerics:
         log.warning("mixed_numerics is inexact: an answer may now depend on which engines computed it")
         # Deriving is a hash function of its own, so no exact key can come out of it.

@@ -66,7 +66,8 @@ class Runner:
         for new in step.admissions:
             self._admit(new)
         for update in step.table_updates:
-            slots[update.slot].block_tables[update.group][update.first :] = array("i", update.block_ids)
+            table = slots[update.slot].block_tables[update.group]
+            table[update.first :] = array("i", [0] * (update.first - len(table)) + update.block_ids)
         batch, end_row = Batch(step.number, [], {}), 0
         for slot, start, count, outputs in step.spans:
             state, draft = slots[slot], step.drafts.get(slot, [])
@@ -74,6 +75,7 @@ class Runner:
                 assert unsettled is not None
                 state.tokens.append(~unsettled.growths[slot].row)
             state.tokens.extend(draft)
+            state.num_guesses = len(draft)
             batch.spans.append((state, start, count, outputs))
             end_row += outputs
             if start + count == len(state.tokens):
@@ -128,8 +130,8 @@ class OverlappingRunner(Runner):
     before has finished, since penalties and grammars need its tokens on the host.
     """
 
-    def __init__(self, backend: Backend, executor: DeviceExecutor) -> None:
-        super().__init__(backend, executor)
+    def __init__(self, backend: Backend, executor: DeviceExecutor, num_cache_groups: int = 1) -> None:
+        super().__init__(backend, executor, num_cache_groups)
         self._device_executor = executor
         self._in_flight: deque[Batch] = deque()
         self._to_wait_for: queue.SimpleQueue[QueuedStep] = queue.SimpleQueue()

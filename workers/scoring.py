@@ -1,18 +1,16 @@
 """How well a model predicts a text, and how far its predictions are from another model's."""
 
-from array import array
 from collections.abc import Iterator
 
 import numpy as np
 
-from greenroom.kernels.backend import BlockMover, SequenceState
+from greenroom.kernels.backend import BlockMover
 from greenroom.kernels.weights import Array
 from greenroom.kv.codecs import Codec
 from greenroom.spec.checkpoint import Checkpoint
 from greenroom.spec.errors import SetupError
 from greenroom.spec.options import BatchOptions, WorkerOptions
-from greenroom.spec.sampling import SamplingParams
-from greenroom.spec.sizes import ceil_div
+from greenroom.workers.lone_sequence import LoneSequence
 from greenroom.workers.startup import start_runner
 
 _BATCH = BatchOptions(max_num_seqs=1)
@@ -28,7 +26,7 @@ class Scorer:
                 f"--context {context} is more than the {cache.max_model_len} tokens that a sequence holds.",
                 "Lower it, or raise --max-model-len or --kv-cache-size.",
             )
-        self._blocks = array("i", range(ceil_div(context, cache.block_size)))
+        self._cache = cache
         self.codec: Codec | None = None  # if set, the context is read as a cold tier would return it
 
     @property
@@ -39,17 +37,13 @@ class Scorer:
 
     def log_probabilities(self, chunk: list[int], first: int) -> Iterator[Array]:
         """What follows each position from `first` to the last but one, a few rows at a time."""
-        backend, executor = self._runner.backend, self._runner.executor
-        state = SequenceState(
-            array("i", chunk), [self._blocks], backend.sampler(SamplingParams(), len(chunk))
-        )
-        for start in range(0, first, _BATCH.max_num_batched_tokens):
-            executor.run([(state, start, min(_BATCH.max_num_batched_tokens, first - start), 0)])
+        executor, sequence = self._runner.executor, LoneSequence(self._runner, self._cache, chunk)
+        for span in sequence.spans(0, first, _BATCH.max_num_batched_tokens, has_outputs=False):
+            executor.run([span])
         if self.codec:
             self._pass_through(self.codec, first)
-        for start in range(first, len(chunk) - 1, _BATCH.extra_output_rows):
-            count = min(_BATCH.extra_output_rows, len(chunk) - 1 - start)
-            executor.run([(state, start, count, count)])
+        for span in sequence.spans(first, len(chunk) - 1, _BATCH.extra_output_rows, has_outputs=True):
+            count = len(executor.run([span])[0])
             rows = executor.logits(count).astype(np.float64)  # a small divergence is lost in 32 bits
             rows -= rows.max(axis=1, keepdims=True)
             rows -= np.log(np.exp(rows).sum(axis=1, keepdims=True))
@@ -59,7 +53,7 @@ class Scorer:
         """Only whole blocks reach a tier."""
         mover = self.mover
         layout = mover.block_layout
-        blocks = self._blocks[: tokens // layout.block_size].tolist()
+        blocks = list(range(tokens // layout.block_size))
         contents = [np.empty(layout.size, np.uint8) for _ in blocks]
         if finish := mover.export_blocks(blocks, contents):
             finish()

@@ -21,10 +21,12 @@ from greenroom.kernels.backend import (
 from greenroom.kernels.choice import choose_backend
 from greenroom.kv.budget import Budget
 from greenroom.kv.sizing import CachePlan, Room, check_encoder_memory, fit_cache, plan_cache, wanted_length
+from greenroom.spec.block_layout import FLOAT_BYTES
+from greenroom.spec.cache_shape import shape_cache
 from greenroom.spec.checkpoint import Checkpoint
 from greenroom.spec.errors import SetupError
 from greenroom.spec.machine import free_memory, usable_cores
-from greenroom.spec.options import CPU_STEP_TOKENS, FLOAT_BYTES, GPU_STEP_TOKENS, BatchOptions, WorkerOptions
+from greenroom.spec.options import CPU_STEP_TOKENS, GPU_STEP_TOKENS, BatchOptions, WorkerOptions
 from greenroom.transport.messages import CacheInfo
 from greenroom.workers.loading.loader import Loader
 from greenroom.workers.loading.weights import Weights
@@ -45,28 +47,32 @@ def start_runner(
     build = partial(MODELS[config.family], config)
     rows = (batch.max_num_batched_tokens, batch.max_output_rows)
     sequences = min(batch.max_num_seqs, batch.max_num_batched_tokens)
-    capacity = Capacity(*rows, 0, batch.block_size, kv_dtype, sequences, max_length, loader.activation_dtype)
+    shape = shape_cache(config.cache_stores, batch.block_size, kv_dtype)
+    capacity = Capacity(
+        *rows, 0, shape.block_size, kv_dtype, sequences, max_length, loader.activation_dtype, shape.group_of
+    )
 
     if isinstance(backend, DeviceBackend):
-        fit = partial(fit_cache, config, options, batch, kv_dtype)
+        fit = partial(fit_cache, config, options, batch, shape)
         executor, plan = _start_on_device(backend, loader, build, capacity, options, fit)
-        runner: Runner = OverlappingRunner(backend, executor)
+        runner: Runner = OverlappingRunner(backend, executor, len(shape.groups))
     else:
-        plan = plan_cache(config, options, batch, kv_dtype, loader.weight_bytes, free_memory())
+        plan = plan_cache(config, options, batch, shape, loader.weight_bytes, free_memory())
         _log_lines(plan.explanation)
-        runner = Runner(
-            backend, backend.compile(loader.load(build), replace(capacity, num_blocks=plan.num_blocks))
-        )
+        capacity = replace(capacity, num_blocks=plan.num_blocks)
+        runner = Runner(backend, backend.compile(loader.load(build), capacity), len(shape.groups))
 
     numerics = f"{loader.numerics}/kv-{kv_dtype}"
     _log_loaded(loader, began, numerics)
-    key = _key(loader.digest, config, checkpoint.quantization, numerics)
+    key = _key(loader.digest, config.identity(), checkpoint.quantization, numerics)
     in_flight = STEPS_IN_FLIGHT if isinstance(runner, OverlappingRunner) else 1
     cache = CacheInfo(
-        plan.num_blocks, batch.block_size, kv_dtype, plan.max_model_len, key, rows[0], in_flight
+        plan.num_blocks, shape.block_size, kv_dtype, plan.max_model_len, key, rows[0], in_flight
     )
-    weights_key = _key(loader.digest, config, checkpoint.quantization)
-    return runner, msgspec.structs.replace(cache, weights_key=weights_key, numerics=numerics)
+    weights_key = _key(loader.digest, config.identity(), checkpoint.quantization)
+    return runner, msgspec.structs.replace(
+        cache, weights_key=weights_key, numerics=numerics, tails=shape.tails
+    )
 
 
 def start_encoder(
@@ -95,9 +101,9 @@ def start_encoder(
 
     log.info("Encoder: inputs of up to %d tokens, pooling %r", max_model_len, encoder.pooling)
     _log_loaded(loader, began, loader.numerics)
-    key = _key(loader.digest, config, encoder, loader.numerics)
+    key = _key(loader.digest, config.identity(), encoder, loader.numerics)
     limits = CacheInfo(0, batch.block_size, "none", max_model_len, key, batch.max_num_batched_tokens)
-    weights_key = _key(loader.digest, config, encoder)
+    weights_key = _key(loader.digest, config.identity(), encoder)
     return (
         backend,
         executor,

@@ -103,7 +103,7 @@ class Offloader(Actor):
                 capacity = tier.capacity_bytes or _UNKNOWN_CAPACITY
                 quota = int(self._model.sessions.quota * capacity / passage.stored_size(level))
                 self._retentions[level] = Retention(quota, level.retain)
-                self._describe(level, passage.stored_size(level))
+                self._describe(level, passage.stored_size(level), passage.block_size)
             level.run("use", partial(tier.use, [], 0), lambda *_, level=level: level.report())
             if isinstance(tier, RecordsModels):
                 note = partial(tier.note_model, opening.model_key, self._model.checkpoint.path)
@@ -113,7 +113,7 @@ class Offloader(Actor):
         if passage := self._passages.pop(scheduler, None):
             passage.close()
 
-    def _describe(self, level: Level, block_bytes: int) -> None:
+    def _describe(self, level: Level, block_bytes: int, block_size: int) -> None:
         capacity, block = level.tier.capacity_bytes, format_size(block_bytes)
         if capacity is None:
             log.info("KV tier %s: blocks of %s", level.name, block)
@@ -125,7 +125,7 @@ class Offloader(Actor):
                 block,
             )
         else:
-            tokens = capacity // block_bytes * self._model.batch.block_size
+            tokens = capacity // block_bytes * block_size
             log.info("KV tier %s: %s, for about %s tokens", level.name, format_size(capacity), f"{tokens:,}")
 
     def _explain_misses(self, level: Level, others: list[str] | None, seconds: float) -> None:

@@ -34,7 +34,10 @@ class Debt:
     number: int  # the loan's
     sequence: Sequence
     source: Source
-    coming: dict[int, BlockKey]  # by index: the blocks that are not yet here
+    end: int  # of its blocks in group 0
+    coming: dict[int, BlockKey]  # by index: the blocks that are not yet here, then those of their tail
+    awaited: dict[int, BlockKey]  # those that cannot yet be used: with a tail, none can until all are here
+    tail: list[int] = field(default_factory=list)  # held until then
     unconfirmed: dict[int, list[int]] = field(default_factory=dict)  # filled slots, by their first block
 
 
@@ -71,7 +74,7 @@ class Borrower:
         [key] = sequence.keys(index, index + 1, size)
         # A lender computes a loan at its borrower's priority, so a more urgent sequence does not wait for it.
         shared = (debt for debt in self._debts.values() if debt.sequence.order[0] <= sequence.order[0])
-        if any(debt.coming.get(index) == key for debt in shared) or self._ask(sequence):
+        if any(debt.awaited.get(index) == key for debt in shared) or self._ask(sequence):
             self.stalled.add(sequence)
         return sequence in self.stalled
 
@@ -103,20 +106,29 @@ class Borrower:
     def returned(self, answer: Returned) -> None:
         if (debt := self._debts.get(answer.loan)) is None:
             return
-        sequence, slots = debt.sequence, debt.unconfirmed.pop(answer.first)
-        end = answer.first + len(slots)
-        first = min(end, max(answer.first, sequence.num_published))  # it may have found some meanwhile
-        number, blocks = self._link.next_number(), sequence.blocks[first:end]
-        self._importing[number] = slots
-        if blocks:
-            self._link.tell_worker(MoveBlocks(number, blocks, slots[-len(blocks) :], to_cache=True))
+        sequence, pool = debt.sequence, self._cache.pool
+        indices = range(answer.first, answer.first + len(debt.unconfirmed[answer.first]))
+        if indices.stop - max(indices.start, debt.end) > pool.num_free:  # no room for the tail
+            self._link.send(debt.source.scheduler, EndLoan(debt.number))
+            self._fail(debt)
+            return
+        slots, end = debt.unconfirmed.pop(answer.first), min(indices.stop, debt.end)
+        first = max(answer.first, sequence.num_published)  # it may have found some meanwhile
+        if blocks := sequence.blocks[first:end]:
             self._cache.publish(sequence, first, blocks)
             sequence.furthest = max(sequence.furthest, end * self._cache.block_size)
             self._link.tally["transferred_tokens"] += len(blocks) * self._cache.block_size
+        for index in indices:
+            key = debt.coming.pop(index)
+            if index >= debt.end:
+                blocks.append(block := pool.allocate())
+                debt.tail.append(block)
+                pool.publish(block, key)
+        self._importing[number := self._link.next_number()] = slots
+        if blocks:
+            self._link.tell_worker(MoveBlocks(number, blocks, slots[-len(blocks) :], to_cache=True))
         else:
             self.moved(number)
-        for index in range(answer.first, end):
-            del debt.coming[index]
         self.stalled.clear()
         if not debt.coming:
             self._close(debt)
@@ -146,8 +158,9 @@ class Borrower:
         if end <= first:
             return False
         number = self._link.next_number()
-        coming = dict(enumerate(sequence.keys(first, end, size), first))
-        self._debts[number] = Debt(number, sequence, source, coming)
+        tail = self._cache.tail_keys(sequence, end)
+        coming = dict(enumerate(sequence.keys(first, end, size) + tail, first))
+        self._debts[number] = Debt(number, sequence, source, end, coming, dict(coming) if tail else coming)
         ask = Borrow(
             self._link.scheduler,
             number,
@@ -176,13 +189,14 @@ class Borrower:
             self._offered.popleft()
 
     def _fail(self, debt: Debt) -> None:
-        missing = len(debt.coming) * self._cache.block_size
+        missing = sum(index < debt.end for index in debt.awaited) * self._cache.block_size
         log.info("%s did not send the KV of %d tokens. Computing instead.", debt.source.scheduler, missing)
         self._link.tally["failed_transfers"] += 1
         self._close(debt)
 
     def _close(self, debt: Debt) -> None:
         del self._debts[debt.number]
+        self._cache.pool.release(debt.tail)
         for slots in debt.unconfirmed.values():
             self._slots.give_back(slots)
         self.stalled.clear()

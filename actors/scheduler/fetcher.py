@@ -3,11 +3,12 @@
     Fetch -> the offloader fills staging slots -> Fetched -> MoveBlocks -> the worker copies them in
 
 A block is published as soon as its move is sent, since any step that reads it comes later. The next
-Fetch goes out at once, so that reading and copying overlap.
+Fetch goes out at once, so that reading and copying overlap. Where blocks need a tail, it is looked for
+last: after the last block that was found, and then after a few earlier ones.
 """
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from greenroom.actors.scheduler.prefix_cache import PrefixCache
 from greenroom.actors.scheduler.sequence import Sequence
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 
 _LOOK_AHEAD = 8  # waiting sequences whose reads may begin before their turn
 _SHARES = 4  # a Fetch takes this share of the slots at most
+_TAIL_TRIES = 8  # the marks that tiers have tails for lie at, or just before, where two chains part
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,9 @@ class Load:
     sequence: Sequence
     blocks: list[int]  # its first ones, held so that the later ones are not stranded
     keys: list[BlockKey]  # of all that it could reuse
+    lacking: list[BlockKey]  # what it is asking for: the rest of those, or else part of a tail
+    tail_ends: list[int] | None = None  # once it asks for tails: the counts of blocks left to try, last first
+    tail: list[int] = field(default_factory=list)  # held too
     fetch: int | None = None  # the number of the one that is out
 
 
@@ -61,15 +66,17 @@ class Fetcher:
         if sequence.has_asked_tiers:
             return sequence not in self._loads
         cache = self._cache
-        hits, keys = cache.find(sequence), sequence.keys(0, cache.reusable_blocks(sequence), cache.block_size)
-        if len(hits) == len(keys) or not self._link.is_up or self.is_late:
+        keys = sequence.keys(0, cache.reusable_blocks(sequence), cache.block_size)
+        if (index := len(cache.find(sequence))) == len(keys) or not self._link.is_up or self.is_late:
             return True
-        index = len(hits)
         if any(load.keys[index : index + 1] == [keys[index]] for load in self._loads.values()):
             return False  # another is asking for the same
+        hits = cache.held(sequence)
         sequence.has_asked_tiers = True
         cache.pool.share(hits)
-        self._loads[sequence] = Load(sequence, hits, keys)
+        load = self._loads[sequence] = Load(sequence, hits, keys, keys[len(hits) :])
+        if not load.lacking:
+            self._try_tail(load)
         self._go_on()
         return sequence not in self._loads
 
@@ -96,15 +103,14 @@ class Fetcher:
         count = min(answer.count, pool.num_free) if load else 0
         self._slots.give_back(slots[count:])
         if load and count:
-            first, number = len(load.blocks), self._link.next_number()
-            load.blocks += [pool.allocate() for _ in range(count)]
+            blocks, number = [pool.allocate() for _ in range(count)], self._link.next_number()
             self._importing[number] = slots[:count]
-            self._link.tell_worker(MoveBlocks(number, load.blocks[first:], slots[:count], to_cache=True))
-            self._cache.publish(load.sequence, first, load.blocks[first:])
+            self._link.tell_worker(MoveBlocks(number, blocks, slots[:count], to_cache=True))
+            self._take(load, blocks)
         if load:
             load.fetch = None
-            if count < len(slots) or len(load.blocks) == len(load.keys):
-                self._end(load)
+            if count < len(slots) or not load.lacking:
+                self._try_tail(load)
         self._go_on()
 
     def moved(self, number: int) -> None:
@@ -131,13 +137,37 @@ class Fetcher:
         while self._fetching:
             self._slots.give_back(self._fetching.popitem()[1])
 
+    def _take(self, load: Load, blocks: list[int]) -> None:
+        if load.tail_ends is None:
+            self._cache.publish(load.sequence, len(load.blocks), blocks)
+            load.blocks += blocks
+        else:
+            for block, key in zip(blocks, load.lacking, strict=False):
+                self._cache.pool.publish(block, key)
+            load.tail += blocks
+        del load.lacking[: len(blocks)]
+
+    def _try_tail(self, load: Load) -> None:
+        """Turns to the next tail that would save more than any in the pool, or else ends the load."""
+        cache, end = self._cache, len(load.blocks)
+        if load.tail_ends is None:
+            ends = {*range(end, end - _TAIL_TRIES, -1), min(end, cache.prompt_mark(load.sequence))}
+            load.tail_ends = sorted(ends)
+        if load.tail_ends and load.tail_ends[-1] > cache.last_tail(load.sequence, 0, end):
+            keys = cache.tail_keys(load.sequence, load.tail_ends.pop())
+            found = [block for key in keys for block in cache.pool.find([key])]
+            cache.pool.share(found)
+            cache.pool.release(load.tail)
+            load.tail, load.lacking = found, [key for key in keys if key not in cache.pool]
+        else:
+            self._end(load)
+
     def _go_on(self) -> None:
         for load in [load for load in self._loads.values() if load.fetch is None]:
-            first = len(load.blocks)
-            if slots := self._slots.take(min(self._chunk, len(load.keys) - first)):
+            if slots := self._slots.take(min(self._chunk, len(load.lacking))):
                 load.fetch = number = self._link.next_number()
                 self._fetching[number] = slots
-                keys = load.keys[first : first + len(slots)]
+                keys = load.lacking[: len(slots)]
                 self._link.tell_offloader(Fetch(self._link.scheduler, number, keys, slots, self.recompute_s))
                 self._link.post(FetchDeadline(number), self._timeout_s)
             elif not self._importing and all(other.fetch is None for other in self._loads.values()):
@@ -148,4 +178,4 @@ class Fetcher:
 
     def _end(self, load: Load) -> None:
         del self._loads[load.sequence]
-        self._cache.pool.release(load.blocks)
+        self._cache.pool.release(load.blocks + load.tail)

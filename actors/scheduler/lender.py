@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from greenroom.actors.scheduler.scheduler import Scheduler
 from greenroom.actors.scheduler.transfers import LoanLink, Slots
-from greenroom.kv.keys import BlockKey, chain, scope_key
+from greenroom.kv.keys import BlockKey, chain, scope_key, tail_keys
 from greenroom.spec.sampling import SamplingParams
 from greenroom.transport.messages import (
     Borrow,
@@ -84,6 +84,7 @@ class Lender:
             return
         root = scope_key(self._cache.model_key, ask.scope.tenant, ask.scope.salt)
         keys = chain(root, ask.token_ids[:-1], self._cache.block_size)
+        keys += tail_keys(keys, self._cache.tails)
         loan = Loan(ask.loan, ask.borrower, keys, min(ask.chunk, self._chunk), ask.first)
         self._loans[loan.number] = loan
         self._pin(loan)

@@ -12,7 +12,7 @@ from greenroom.actors.scheduler.prefix_cache import PrefixCache
 from greenroom.actors.scheduler.sequence import Sequence
 from greenroom.actors.scheduler.transfers import Slots, TierLink
 from greenroom.kv.keys import BlockKey
-from greenroom.transport.messages import ChainLink, MoveBlocks, Offer, Store, Wanted
+from greenroom.transport.messages import ChainLink, MoveBlocks, Offer, Session, Store, Wanted
 
 _LEAST_BLOCKS = 16  # between a running sequence's offers
 _MOST_OFFERS = 1024  # unanswered
@@ -36,17 +36,25 @@ class Saver:
         """An offer names the whole chain, so they come at its prompt's end, its own, and at growing gaps."""
         offered, published = sequence.num_offered, sequence.num_published
         if is_leaving:
-            is_due = published > offered or bool(published and sequence.session)
+            is_due = published > offered or bool(published and (sequence.session or sequence.tail))
         else:
             ends_prompt = offered < sequence.prompt_length // self._cache.block_size <= published
             is_due = ends_prompt or published - offered >= max(_LEAST_BLOCKS, offered // 8)
         if is_due and self._link.is_up and len(self._offers) < _MOST_OFFERS:
-            number, sequence.num_offered = self._link.next_number(), max(offered, published)
-            chain = self._offers[number] = sequence.keys(0, published, self._cache.block_size)
-            session = sequence.session if is_leaving else None
-            self._link.tell_offloader(
-                Offer(self._link.scheduler, number, chain, offered, sequence.scope, session)
-            )
+            sequence.num_offered = max(offered, published)
+            # A tail is large, so tiers get one only where a sequence is likely to go on from it.
+            marks = sorted(mark for mark in sequence.marks if offered < mark < published)
+            for mark in marks if self._cache.tails.lengths else ():
+                self._send(sequence, mark, first=mark, has_tail=True)
+            has_tail = is_leaving or published in sequence.marks
+            self._send(sequence, published, offered, has_tail, sequence.session if is_leaving else None)
+
+    def _send(
+        self, sequence: Sequence, end: int, first: int, has_tail: bool, session: Session | None = None
+    ) -> None:
+        number, tail = self._link.next_number(), self._cache.tail_keys(sequence, end) if has_tail else []
+        chain = self._offers[number] = sequence.keys(0, end, self._cache.block_size) + tail
+        self._link.tell_offloader(Offer(self._link.scheduler, number, chain, first, sequence.scope, session))
 
     def wanted(self, answer: Wanted) -> None:
         chain = self._offers.pop(answer.number, [])

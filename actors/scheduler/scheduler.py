@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 from greenroom.actors.scheduler.borrower import Borrower
 from greenroom.actors.scheduler.prefix_cache import PrefixCache
 from greenroom.actors.scheduler.sequence import Hold, Sequence
+from greenroom.actors.scheduler.tables import Tables
 from greenroom.actors.scheduler.tiers import Tiers
 from greenroom.kv.events import EventLog
-from greenroom.kv.keys import scope_key
+from greenroom.kv.keys import BlockKey, scope_key
+from greenroom.spec.cache_shape import MOST_STATE_GUESSES
 from greenroom.spec.options import BatchOptions, SessionOptions
-from greenroom.spec.sizes import ceil_div
 from greenroom.transport.messages import (
     Action,
     Admission,
@@ -27,11 +28,9 @@ from greenroom.transport.messages import (
     Step,
     StepResult,
     Submit,
-    TableUpdate,
     verified,
 )
 
-FULL_ATTENTION = 0  # the cache group in which every layer keeps every token
 # No step can be queued behind one with drafts, so where steps overlap, drafts must add this share of tokens.
 WORTH_A_GAP = 0.25
 _by_order = attrgetter("order")
@@ -69,6 +68,9 @@ class Scheduler:
         self._options = options = options.or_step_tokens(cache.default_step_tokens)
         self._block_size = cache.block_size
         self._model_key = cache.model_key
+        self._tables = Tables(self.cache)
+        self._has_state = cache.tails.has_state
+        self._filling: set[BlockKey] = set()  # blocks that the step being scheduled completes, if of state
         self._sequences: dict[int, Sequence] = {}
         self._on_trial: int | None = None  # the one sequence that may run
         # Both in order. A sequence that is in neither has holds.
@@ -120,6 +122,7 @@ class Scheduler:
             is_loan=is_loan,
             num_to_score=0 if new.sampling.prompt_logprobs is None else length - 1 - new.num_scored,
         )
+        sequence.marks.add(self.cache.prompt_mark(sequence))
         if self._on_trial in (None, sequence.id):
             insort(self._waiting, sequence, key=_by_order)
         else:
@@ -162,6 +165,7 @@ class Scheduler:
         step = Step(self._step_number + 1, [], [], [], {})
         shares: list[Share] = []
         self.cache.expire_sessions()
+        self._filling.clear()
         running, waiting = self._running, self._waiting
         # Streams may hold every slot and every token, and must not thereby keep a higher priority out.
         if waiting and not self._free_slots and waiting[0].order[0] < running[-1].order[0]:
@@ -195,12 +199,15 @@ class Scheduler:
                 shares.append(self._add_span(sequence, 1, 1, draft, step))
                 continue
             self._adopt_cached_blocks(sequence)
-            if self.borrower and self.borrower.stalls(sequence):
+            if self._awaits_state(sequence) or (self.borrower and self.borrower.stalls(sequence)):
                 continue
             start = sequence.num_scheduled
             first_output = max(start, sequence.first_output_position)
             end = min(len(sequence.tokens), start + spare_tokens, first_output + 1 + spare_rows)
             if end > start:
+                if not self._grow(sequence):
+                    break
+                end = self._tables.cover(sequence, end)
                 outputs = max(0, end - first_output)
                 spare_tokens -= end - start
                 spare_rows -= max(0, outputs - 1)
@@ -255,12 +262,11 @@ class Scheduler:
         return index >= len(self._running) or sequence.order < self._running[index].order
 
     def _admit(self, sequence: Sequence, index: int) -> bool:
-        """Gives it a slot, and blocks for all its tokens, so that a prompt never stalls half-way."""
+        """Gives it a slot, once there are blocks for all its tokens, so that a prompt seldom stalls."""
         if sequence.num_steps:
             return False  # it left while in flight, and has yet to hear what that step gave
         hits = self.cache.find(sequence)
-        fresh = ceil_div(len(sequence.tokens), self._block_size) - len(hits)
-        while not self._free_slots or fresh + self.pool.count_free(hits) > self.pool.num_free:
+        while not (self._free_slots and self._tables.fits(sequence, hits)):
             if not self._running or self._running[-1].order[0] <= sequence.order[0]:
                 return False
             self._preempt(self._running[-1])
@@ -268,8 +274,7 @@ class Scheduler:
             return False
         self._waiting.remove(sequence)
         self._running.insert(index, sequence)
-        self.pool.share(hits)
-        sequence.blocks = hits + [self.pool.allocate() for _ in range(fresh)]
+        self._tables.seat(sequence, hits)
         sequence.slot = self._free_slots.pop()
         self._skip_to(sequence, len(hits) * self._block_size)
         if sequence.queued_s is None:
@@ -280,12 +285,15 @@ class Scheduler:
         """Another sequence may have computed more of the prompt since this one was admitted."""
         first = sequence.num_scheduled // self._block_size
         if hits := self.cache.find(sequence, first):
-            end = first + len(hits)
-            self.pool.share(hits)
-            self.pool.release(sequence.blocks[first:end])
-            sequence.blocks[first:end] = hits
-            sequence.num_blocks_sent = min(sequence.num_blocks_sent, first)
-            self._skip_to(sequence, end * self._block_size)
+            self._tables.adopt(sequence, first, hits)
+            self._skip_to(sequence, (first + len(hits)) * self._block_size)
+
+    def _awaits_state(self, sequence: Sequence) -> bool:
+        """Keys are all written before any is read, but a step's sequences advance their states at once."""
+        end = sequence.num_published
+        return (
+            bool(self._filling and end) and sequence.keys(end - 1, end, self._block_size)[0] in self._filling
+        )
 
     def _skip_to(self, sequence: Sequence, position: int) -> None:
         sequence.num_cached += max(0, position - sequence.furthest)
@@ -295,12 +303,11 @@ class Scheduler:
 
     def _grow(self, sequence: Sequence) -> bool:
         """Makes room for its newest token. False if that took preempting the sequence itself."""
-        if sequence.num_scheduled >= len(sequence.blocks) * self._block_size:
-            while not self.pool.num_free:
-                self._preempt(victim := self._running[-1])
-                if victim is sequence:
-                    return False
-            sequence.blocks.append(self.pool.allocate())
+        end = sequence.num_scheduled + 1
+        while end > sequence.room and end > self._tables.cover(sequence, end):
+            self._preempt(victim := self._running[-1])
+            if victim is sequence:
+                return False
         return True
 
     def _guesses(self, streams: set[Sequence], drafts: Mapping[int, list[int]]) -> dict[int, list[int]]:
@@ -318,11 +325,10 @@ class Scheduler:
     def _fit_draft(self, sequence: Sequence, draft: list[int]) -> list[int]:
         """Returns as much of it as fits. A guess is never worth preempting for."""
         known = sequence.num_scheduled + 1
-        room = (len(sequence.blocks) + self.pool.num_free) * self._block_size - known
-        if draft := draft[: max(0, min(room, sequence.tokens_left - 1))]:
-            while len(sequence.blocks) * self._block_size < known + len(draft):
-                sequence.blocks.append(self.pool.allocate())
-        return draft
+        count = max(0, min(len(draft), sequence.tokens_left - 1))
+        if self._has_state:  # a block's state passes to the next only once its tokens are certain
+            count = min(count, MOST_STATE_GUESSES, -known % self._block_size)
+        return draft[: self._tables.cover(sequence, known + count) - known]
 
     def _add_span(self, sequence: Sequence, count: int, outputs: int, draft: list[int], step: Step) -> Share:
         slot, start = sequence.slot, sequence.num_scheduled
@@ -335,9 +341,8 @@ class Scheduler:
         if count > 1 or start < sequence.prompt_length:
             self.tally["computed_tokens"] += count
         self._advance_to(sequence, start + count)
-        if (sent := sequence.num_blocks_sent) < len(sequence.blocks):
-            step.table_updates.append(TableUpdate(slot, FULL_ATTENTION, sent, sequence.blocks[sent:]))
-            sequence.num_blocks_sent = len(sequence.blocks)
+        if sequence.unsent_tail or sequence.num_blocks_sent < len(sequence.blocks):
+            step.table_updates.extend(self._tables.updates(sequence, slot))
         if draft:
             step.drafts[slot] = draft
         step.spans.append((slot, start, count + len(draft), outputs + len(draft)))
@@ -353,6 +358,10 @@ class Scheduler:
         if end > first:
             self.cache.publish(sequence, first, sequence.blocks[first:end])
             sequence.num_published = end
+            if sequence.tail:
+                self.cache.publish_tail(sequence, first, end)
+            if self._has_state:
+                self._filling.update(sequence.keys(first, end, self._block_size))
             if self.tiers:
                 self.tiers.saver.offer(sequence, is_leaving=False)
 
@@ -371,6 +380,7 @@ class Scheduler:
 
         admitted = None
         if index == 0:
+            self._tables.trim(sequence)  # of what only its prompt's last chunk needed
             sequence.first_output_at = time.monotonic()
             admitted = Admitted(sequence.num_cached, sequence.queued_s or 0.0)
             self.tally["prefix_queries"] += sequence.prompt_length
@@ -427,8 +437,7 @@ class Scheduler:
                 self.borrower.cancel(sequence)
             self._running.remove(sequence)
             self._free_slots.append(sequence.slot)
-            self.cache.release(sequence)
-            sequence.slot, sequence.blocks, sequence.is_seated = None, [], False
-            sequence.num_blocks_sent = sequence.num_scheduled = 0
+            self._tables.release(sequence)
+            sequence.slot, sequence.is_seated, sequence.num_scheduled = None, False, 0
         elif sequence in self._waiting:
             self._waiting.remove(sequence)

@@ -38,8 +38,13 @@ class Sequence:
     holds: set[Hold] = field(default_factory=set)
     slot: int | None = None  # while running
     is_seated: bool = False  # the worker has been told that the slot is its own
-    blocks: list[int] = field(default_factory=list)
+    blocks: list[int] = field(default_factory=list)  # in cache group 0
+    tail: dict[tuple[int, int], int] = field(default_factory=dict)  # those in the others, by group and index
+    room: int = 0  # positions for which every group has a block
     num_blocks_sent: int = 0  # how much of `blocks` the worker's table agrees with
+    unsent_tail: list[tuple[int, int]] = field(default_factory=list)
+    # Counts of blocks after which another sequence is likely to branch off, so that their tails are kept.
+    marks: set[int] = field(default_factory=set)
     num_scheduled: int = 0
     num_published: int = 0  # blocks
     num_offered: int = 0  # blocks, to the tiers

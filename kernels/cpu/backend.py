@@ -8,13 +8,12 @@ from typing import Any
 import numpy as np
 
 from greenroom.kernels.backend import BackendUnavailableError, Capacity, Forward, Span, WholeSequence
-from greenroom.kernels.cpu.memory import Arena
+from greenroom.kernels.cpu.memory import Arena, reserve
 from greenroom.kernels.cpu.recorder import PackedMatrix, Recorder
 from greenroom.kernels.noise import noise_key
 from greenroom.kernels.weights import CODE_FORMATS, GROUP, Array, Dense, Packed, Quantized, Weight
-from greenroom.spec.block_layout import BlockLayout, LayerLayout
+from greenroom.spec.block_layout import FLOAT_BYTES, KV_BYTES, BlockLayout
 from greenroom.spec.errors import SetupError
-from greenroom.spec.options import FLOAT_BYTES, KV_BYTES
 from greenroom.spec.sampling import SamplingParams, TokenScores
 
 # Raise this with any change that alters a bit of a result or of a packed matrix: caches are keyed by it.
@@ -43,6 +42,9 @@ class CpuExecutor:
         self._recorder = recorder
         self._logits = recorder.computed(forward(recorder))
         recorder.program.set_logits(self._logits.native)
+        count, size = recorder.capacity.num_blocks, recorder.places.block_bytes
+        self._blocks = reserve(count * size).reshape(count, size)
+        recorder.cache.bind(self._blocks, size)
 
     def run(self, spans: list[Span]) -> tuple[list[int], dict[int, TokenScores]]:
         tokens, scores = self._recorder.program.run(spans)
@@ -57,21 +59,15 @@ class CpuExecutor:
 
     @property
     def block_layout(self) -> BlockLayout:
-        capacity, caches = self._recorder.capacity, self._recorder.caches
-        layers = tuple(LayerLayout(each.kv_heads, each.head_dim, memory.shape[1]) for each, memory in caches)
-        return BlockLayout("pages", capacity.kv_dtype, capacity.block_size, layers)
+        return self._recorder.places.layout("pages")
 
     def export_blocks(self, blocks: list[int], targets: list[Array]) -> None:
         for block, target in zip(blocks, targets, strict=True):
-            np.concatenate([memory[block] for _, memory in self._recorder.caches], out=target)
+            target[:] = self._blocks[block]
 
     def import_blocks(self, blocks: list[int], sources: list[Array]) -> None:
-        start = 0
-        for _, memory in self._recorder.caches:
-            end = start + memory.shape[1]
-            for block, source in zip(blocks, sources, strict=True):
-                memory[block] = source[start:end]
-            start = end
+        for block, source in zip(blocks, sources, strict=True):
+            self._blocks[block] = source
 
 
 class CpuBackend:

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from greenroom.kernels.backend import Capacity
-from greenroom.kernels.cpu.memory import Arena, reserve
-from greenroom.kernels.ops import Activation, AttentionLayer, GatedMlp
+from greenroom.kernels.cpu.memory import Arena
+from greenroom.kernels.ops import SILU, Activation, AttentionLayer, Gate, GatedMlp, Gating, Routing
+from greenroom.kernels.placing import Places
 from greenroom.kernels.weights import GROUP, Array
-from greenroom.spec.block_layout import head_bytes
+from greenroom.spec.cache_shape import Store
 from greenroom.spec.encoder_config import Pooling
 from greenroom.spec.sizes import round_up
 
@@ -51,33 +52,34 @@ Value = Symbol | Normed
 class Recorder:
     def __init__(self, native: ModuleType, pool: Any, capacity: Capacity) -> None:
         self.program = native.Program(pool, capacity.max_rows, capacity.max_output_rows)
-        self.caches: list[tuple[AttentionLayer, Array]] = []  # each as [block][byte]
-        self._native = native
+        self.places = Places(capacity)
+        self.cache = native.CacheMemory(capacity.num_blocks, capacity.block_size)
+        self.native = native
         self.capacity = capacity
         self._arena = Arena()
         self._unused: dict[int, list[Array]] = defaultdict(list)
-        self._borrowed: list[object] = []  # native ops hold bare pointers into these
+        self.borrowed: list[object] = []  # native ops hold bare pointers into these
 
     def embed(self, table: PackedMatrix, scale: float = 1.0) -> Symbol:
-        out = self._new(table.inputs)
-        self.program.embed(self._borrow(table), scale, out.native)
+        out = self.new(table.inputs)
+        self.program.embed(self.borrow(table), scale, out.native)
         return out
 
     def rotation(self, frequencies: Array, scale: float) -> Symbol:
-        out = self._new(2 * len(frequencies))
+        out = self.new(2 * len(frequencies))
         self.program.rotation(frequencies.tolist(), scale, out.native)
         return out
 
     def rms_norm(self, x: Value, weight: Array, epsilon: float) -> Normed:
         x = self.computed(x)
         assert x.width % len(weight) == 0
-        self._borrowed.append(weight)
-        return Normed(x, self._native.Norm(weight, epsilon))
+        self.borrowed.append(weight)
+        return Normed(x, self.native.Norm(weight, epsilon))
 
     def layer_norm(self, x: Value, weight: Array, bias: Array, epsilon: float) -> Symbol:
         x = self.computed(x)
-        out = self._new(x.width, like=x)
-        self._borrowed += [weight, bias]
+        out = self.new(x.width, like=x)
+        self.borrowed += [weight, bias]
         self.program.layer_norm(x.native, weight, bias, epsilon, out.native)
         return out
 
@@ -86,28 +88,42 @@ class Recorder:
     ) -> Symbol:
         residual = None if add_to is None else self.computed(add_to)
         assert residual is None or residual.width == matrix.outputs
-        out = self._new(matrix.outputs, like=x)
-        self._project(x, [(matrix, out, False)], residual, scale)
+        out = self.new(matrix.outputs, like=x)
+        self._project(x, [(matrix, out, None)], residual, scale)
         return out
 
     def linears(self, x: Value, matrices: Sequence[PackedMatrix]) -> list[Symbol]:
-        projections = [(matrix, self._new(matrix.outputs, like=x), False) for matrix in matrices]
+        projections = [(matrix, self.new(matrix.outputs, like=x), None) for matrix in matrices]
         self._project(x, projections)
         return [out for _, out, _ in projections]
 
     def activated(self, x: Value, matrix: PackedMatrix, activation: Activation) -> Symbol:
         x = self.computed(x)
         assert matrix.inputs == x.width
-        out = self._new(matrix.outputs, like=x)
-        function = self._native.Activation[activation]
-        projection = self._native.Projection(self._borrow(matrix), out.native, False, function)
+        out = self.new(matrix.outputs, like=x)
+        function = self.native.Activation[activation]
+        projection = self.native.Projection(self.borrow(matrix), out.native, None, function)
         self.program.linear(x.native, None, [projection], None, 1.0)
         return out
 
-    def swiglu(self, x: Value, gate: PackedMatrix, up: PackedMatrix) -> Symbol:
+    def swiglu(self, x: Value, gate: PackedMatrix, up: PackedMatrix, gating: Gating = SILU) -> Symbol:
         assert gate.outputs == up.outputs
-        out = self._new(gate.outputs, like=x)
-        self._project(x, [(gate, out, False), (up, out, True)])
+        out = self.new(gate.outputs, like=x)
+        self._project(x, [(gate, out, None), (up, out, self.native.Gating(*gating))])
+        return out
+
+    def add(self, x: Value, y: Value) -> Symbol:
+        x, y = self.computed(x), self.computed(y)
+        assert (x.width, x.output_rows_only) == (y.width, y.output_rows_only)
+        out = self.new(x.width, like=x)
+        self.program.add(x.native, y.native, out.native)
+        return out
+
+    def gated(self, x: Value, gate: Value, function: Gate) -> Symbol:
+        x, gate = self.computed(x), self.computed(gate)
+        assert gate.width in (1, x.width) and x.output_rows_only == gate.output_rows_only
+        out = self.new(x.width, like=x)
+        self.program.gated(x.native, gate.native, function == "silu", out.native)
         return out
 
     def attention(
@@ -122,14 +138,14 @@ class Recorder:
         q, k, v = self.computed(q), self.computed(k), self.computed(v)
         assert q.width == layer.heads * layer.head_dim and rotation.width == layer.head_dim
         assert k.width == v.width == layer.kv_heads * layer.head_dim
-        out = self._new(q.width)
+        out = self.new(q.width)
         assert sinks is None or len(sinks) == layer.heads
         sink_list = [] if sinks is None else sinks.tolist()
-        shape = self._native.AttentionShape(
+        shape = self.native.AttentionShape(
             layer.heads, layer.kv_heads, layer.head_dim, layer.window or 0, layer.scale, sink_list
         )
         self.program.attention(
-            q.native, k.native, v.native, rotation.native, shape, self._cache(layer), out.native
+            q.native, k.native, v.native, rotation.native, shape, self.store(layer.store), out.native
         )
         return out
 
@@ -138,17 +154,31 @@ class Recorder:
         x: Value,
         router_logits: Symbol,
         experts: Sequence[GatedMlp],
-        top_k: int,
+        routing: Routing,
         scale: float,
         add_to: Value,
+        gating: Gating = SILU,
     ) -> Symbol:
         x, add_to = self.computed(x), self.computed(add_to)
         # The native op prepares each input once, for whichever experts it goes to.
         assert len({(e.gate.format, e.up.format, e.down.format) for e in experts}) == 1
         assert experts[0].gate.format == experts[0].up.format and router_logits.width == len(experts)
-        out = self._new(add_to.width, like=x)
-        natives = [self._native.Expert(*map(self._borrow, expert)) for expert in experts]
-        self.program.experts(x.native, router_logits.native, natives, top_k, add_to.native, scale, out.native)
+        out = self.new(add_to.width, like=x)
+        natives = [self.native.Expert(*map(self.borrow, expert)) for expert in experts]
+        top_k, normalized, scoring, bias, *groups = routing
+        assert bias is None or len(bias) == len(experts)
+        biases = [] if bias is None else bias.tolist()
+        choice = self.native.Routing(top_k, normalized, self.native.Scoring[scoring], biases, *groups)
+        self.program.experts(
+            x.native,
+            router_logits.native,
+            natives,
+            choice,
+            self.native.Gating(*gating),
+            add_to.native,
+            scale,
+            out.native,
+        )
         return out
 
     def output_rows(self, x: Value) -> Symbol:
@@ -162,61 +192,55 @@ class Recorder:
     ) -> Symbol:
         x = self.computed(x)
         assert positions.inputs == segments.inputs == x.width and first_position >= 0
-        out = self._new(x.width)
+        out = self.new(x.width)
         self.program.embed_places(
-            x.native, self._borrow(positions), first_position, self._borrow(segments), out.native
+            x.native, self.borrow(positions), first_position, self.borrow(segments), out.native
         )
         return out
 
     def bidirectional_attention(self, q: Value, k: Value, v: Value, heads: int, scale: float) -> Symbol:
         q, k, v = self.computed(q), self.computed(k), self.computed(v)
         assert q.width == k.width == v.width and q.width % (2 * heads) == 0
-        out = self._new(q.width)
+        out = self.new(q.width)
         self.program.bidirectional_attention(q.native, k.native, v.native, heads, scale, out.native)
         return out
 
     def pool(self, x: Value, pooling: Pooling) -> Symbol:
         x = self.computed(x)
         out = self._allocate(x.width, output_rows_only=True)
-        self.program.pool(x.native, self._native.Pooling[pooling], out.native)
+        self.program.pool(x.native, self.native.Pooling[pooling], out.native)
         return out
 
     def computed(self, value: Value) -> Symbol:
         if isinstance(value, Symbol):
             return value
-        out = self._new(value.x.width, like=value)
+        out = self.new(value.x.width, like=value)
         self.program.norm(value.x.native, value.norm, out.native)
         return out
 
     def _project(
         self,
         value: Value,
-        projections: list[tuple[PackedMatrix, Symbol, bool]],
+        projections: list[tuple[PackedMatrix, Symbol, Any]],
         residual: Symbol | None = None,
         scale: float = 1.0,
     ) -> None:
         x, norm = (value.x, value.norm) if isinstance(value, Normed) else (value, None)
         assert all(matrix.inputs == x.width for matrix, _, _ in projections)
         natives = [
-            self._native.Projection(self._borrow(m), out.native, gated) for m, out, gated in projections
+            self.native.Projection(self.borrow(m), out.native, gating) for m, out, gating in projections
         ]
         self.program.linear(x.native, norm, natives, residual and residual.native, scale)
 
-    def _cache(self, layer: AttentionLayer) -> Any:
-        capacity, dtype = self.capacity, self.capacity.kv_dtype
-        token_bytes = 2 * layer.kv_heads * head_bytes(layer.head_dim, dtype)
-        memory = reserve(capacity.num_blocks * capacity.block_size * token_bytes)
-        self.caches.append((layer, memory.reshape(capacity.num_blocks, -1)))
-        kv_type = getattr(self._native.KvType, dtype)
-        return self._native.KvCache(
-            memory, kv_type, layer.cache_group, capacity.num_blocks, capacity.block_size
-        )
+    def store(self, store: Store) -> Any:
+        group, offset, dtype = self.places.of(store)
+        return self.native.Store(self.cache, group, offset, self.native.KvType[dtype])
 
-    def _borrow(self, matrix: PackedMatrix) -> Any:
-        self._borrowed.append(matrix)
+    def borrow(self, matrix: PackedMatrix) -> Any:
+        self.borrowed.append(matrix)
         return matrix.native
 
-    def _new(self, width: int, like: Value | None = None) -> Symbol:
+    def new(self, width: int, like: Value | None = None) -> Symbol:
         source = like.x if isinstance(like, Normed) else like
         return self._allocate(width, source is not None and source.output_rows_only)
 
@@ -225,8 +249,8 @@ class Recorder:
         stride = round_up(width, GROUP)
         unused = self._unused[rows * stride]
         memory = unused.pop() if unused else self._arena.take(rows * stride * 4).view(np.float32)
-        self._borrowed.append(memory)
-        native = self._native.Tensor(memory, rows, width, output_rows_only)
+        self.borrowed.append(memory)
+        native = self.native.Tensor(memory, rows, width, output_rows_only)
         symbol = Symbol(native, width, output_rows_only, memory.reshape(rows, stride))
         # Once the model drops a symbol, no later op can read it, so later ops may reuse its memory.
         # All layers thereby share a few buffers, which stay in the processor's cache.

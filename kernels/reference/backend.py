@@ -6,24 +6,24 @@ import numpy as np
 import torch
 
 from greenroom.kernels.backend import Capacity, Forward, Span, WholeSequence, whole_spans
+from greenroom.kernels.reference.cache import ReferenceCache
 from greenroom.kernels.reference.ops import Linear, ReferenceOps
 from greenroom.kernels.reference.sampler import ReferenceSampler
 from greenroom.kernels.weights import GROUP, Array, Dense, Quantized, Weight
-from greenroom.spec.options import KV_BYTES
+from greenroom.spec.block_layout import KV_BYTES
 from greenroom.spec.sampling import SamplingParams, TokenScores
 
 
 class ReferenceExecutor:
     def __init__(self, forward: Forward, capacity: Capacity, tick: Callable[[], None]) -> None:
         self._forward = forward
-        self._capacity = capacity
         self._tick = tick
-        self._caches: dict[int, torch.Tensor] = {}
+        self._cache = ReferenceCache(capacity)
         self._logits = torch.empty(0)
 
     @torch.inference_mode()
     def run(self, spans: list[Span]) -> tuple[list[int], dict[int, TokenScores]]:
-        self._logits = self._forward(ReferenceOps(spans, self._capacity, self._caches, self._tick))
+        self._logits = self._forward(ReferenceOps(spans, self._cache, self._tick))
         tokens: list[int] = []
         scores = {}
         for state, start, count, outputs in spans:
@@ -40,7 +40,7 @@ class ReferenceExecutor:
     @torch.inference_mode()
     def encode(self, sequences: list[WholeSequence]) -> Array:
         spans = whole_spans(sequences)
-        self._logits = self._forward(ReferenceOps(spans, self._capacity, self._caches, self._tick))
+        self._logits = self._forward(ReferenceOps(spans, self._cache, self._tick))
         return self.logits(len(sequences))
 
     def logits(self, rows: int) -> Array:

@@ -1,11 +1,39 @@
-"""What each type of KV cache keeps of a head. The channels are the last axis."""
+"""The stores, and what each type of cache keeps of a vector. The channels are the last axis."""
 
 import torch
 from torch import Tensor
 
-from greenroom.spec.options import KV_SCALE_BYTES
+from greenroom.kernels.backend import Capacity, SequenceState
+from greenroom.spec.block_layout import KV_SCALE_BYTES
+from greenroom.spec.cache_shape import Store
 
 _FLOAT32 = torch.finfo(torch.float32)
+
+
+class ReferenceCache:
+    """Each store has a tensor of its own, of which only the blocks that it is given are ever touched."""
+
+    def __init__(self, capacity: Capacity) -> None:
+        self.block_size = capacity.block_size
+        self._capacity = capacity
+        self._stores: dict[Store, Tensor] = {}
+
+    def write(self, store: Store, sequence: SequenceState, first: int, entries: Tensor) -> None:
+        """`entries` is [entry][vector][channel], and `first` counts entries from the sequence's start."""
+        memory, places = self._find(store, sequence, first, first + len(entries))
+        memory[places] = narrow(entries, memory.dtype)
+
+    def read(self, store: Store, sequence: SequenceState, first: int, end: int) -> Tensor:
+        memory, places = self._find(store, sequence, first, end)
+        return widen(memory[places])
+
+    def _find(self, store: Store, sequence: SequenceState, first: int, end: int) -> tuple[Tensor, Tensor]:
+        capacity, each = self._capacity, store.entries(self.block_size)
+        if store not in self._stores:
+            shape = (capacity.num_blocks * each, store.vectors, store.width)
+            self._stores[store] = empty_cache(shape, store.dtype or capacity.kv_dtype)
+        table, indices = sequence.block_tables[capacity.group(store)], torch.arange(first, end)
+        return self._stores[store], torch.tensor(table.tolist())[indices // each] * each + indices % each
 
 
 def empty_cache(shape: tuple[int, ...], kv_dtype: str) -> Tensor:

@@ -1,15 +1,15 @@
 """Each op as its definition, computed at once in 32-bit floats."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from greenroom.kernels.backend import Capacity, Span
-from greenroom.kernels.ops import Activation, AttentionLayer, GatedMlp
-from greenroom.kernels.reference.cache import empty_cache, narrow, widen
+from greenroom.kernels.backend import Span
+from greenroom.kernels.ops import SILU, Activation, AttentionLayer, Gate, GatedMlp, Gating, Routing
+from greenroom.kernels.reference.cache import ReferenceCache
 from greenroom.kernels.weights import Array
 from greenroom.spec.encoder_config import Pooling
 
@@ -28,25 +28,22 @@ class Linear(NamedTuple):
 
 
 class ReferenceOps:
-    """The ops of one step. `caches` outlives it, and holds each layer's keys and values."""
+    """The ops of one step. The cache outlives it."""
 
-    def __init__(
-        self, spans: list[Span], capacity: Capacity, caches: dict[int, Tensor], tick: Callable[[], None]
-    ) -> None:
-        self._spans = spans
-        self._capacity = capacity
-        self._caches = caches
-        self._tick = tick
-        self._counts = [count for _, _, count, _ in spans]
+    def __init__(self, spans: list[Span], cache: ReferenceCache, tick: Callable[[], None]) -> None:
+        self.spans = spans
+        self.cache = cache
+        self.tick = tick
+        self.counts = [count for _, _, count, _ in spans]
 
     def embed(self, table: Linear, scale: float = 1.0) -> Tensor:
         ids = [
-            token for state, start, count, _ in self._spans for token in state.tokens[start : start + count]
+            token for state, start, count, _ in self.spans for token in state.tokens[start : start + count]
         ]
         return table.weight[ids] * scale
 
     def rotation(self, frequencies: Array, scale: float) -> Tensor:
-        positions = torch.cat([torch.arange(start, start + count) for _, start, count, _ in self._spans])
+        positions = torch.cat([torch.arange(start, start + count) for _, start, count, _ in self.spans])
         angles = positions[:, None].float() * torch.from_numpy(frequencies)
         return torch.cat([angles.cos(), angles.sin()], dim=-1) * scale
 
@@ -58,7 +55,7 @@ class ReferenceOps:
         return functional.layer_norm(x, weight.shape, weight, bias, epsilon)
 
     def linear(self, x: Tensor, matrix: Linear, scale: float = 1.0, add_to: Tensor | None = None) -> Tensor:
-        self._tick()
+        self.tick()
         y = functional.linear(x, matrix.weight, matrix.bias) * scale
         return y if add_to is None else add_to + y
 
@@ -68,8 +65,19 @@ class ReferenceOps:
     def activated(self, x: Tensor, matrix: Linear, activation: Activation) -> Tensor:
         return _ACTIVATIONS[activation](self.linear(x, matrix))
 
-    def swiglu(self, x: Tensor, gate: Linear, up: Linear) -> Tensor:
-        return functional.silu(self.linear(x, gate)) * self.linear(x, up)
+    def swiglu(self, x: Tensor, gate: Linear, up: Linear, gating: Gating = SILU) -> Tensor:
+        slope, cubic, limit, shift = gating
+        g, u = self.linear(x, gate).clamp(max=limit), self.linear(x, up).clamp(-limit, limit)
+        return g * (g * (slope + cubic * g * g)).sigmoid() * (u + shift)
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return x + y
+
+    def gated(self, x: Tensor, gate: Tensor, function: Gate) -> Tensor:
+        return x * (functional.silu(gate) if function == "silu" else gate.sigmoid())
+
+    def by_span(self, x: Tensor) -> Iterator[tuple[Span, Tensor]]:
+        return zip(self.spans, torch.split(x, self.counts), strict=True)
 
     def attention(
         self,
@@ -82,14 +90,14 @@ class ReferenceOps:
     ) -> Tensor:
         q, k, v = (torch.unflatten(x, -1, (-1, layer.head_dim)) for x in (q, k, v))
         q, k = _rotate(q, rotation), _rotate(k, rotation)
-        cache = self._cache_of(layer)
-        slots = [self._slots(span, layer.cache_group) for span in self._spans]
-        new_slots = torch.cat([own[-count:] for own, count in zip(slots, self._counts, strict=True)])
-        cache[new_slots] = narrow(torch.stack([k, v], dim=1), cache.dtype)
+        for (state, start, _, _), new in self.by_span(torch.cat([k, v], dim=1)):
+            self.cache.write(layer.store, state, start, new)
         outputs = []
-        for queries, own in zip(torch.split(q, self._counts), slots, strict=True):
-            self._tick()
-            keys, values = widen(cache[own]).repeat_interleave(layer.heads // layer.kv_heads, dim=2).unbind(1)
+        for (state, start, count, _), queries in self.by_span(q):
+            self.tick()
+            first = max(0, start + 1 - layer.window) if layer.window else 0
+            own = self.cache.read(layer.store, state, first, start + count)
+            keys, values = own.repeat_interleave(layer.heads // layer.kv_heads, dim=1).chunk(2, dim=1)
             positions = torch.arange(len(own))
             distance = positions[-len(queries) :, None] - positions
             hidden = (distance < 0) | (distance >= (layer.window or len(own)))
@@ -106,26 +114,27 @@ class ReferenceOps:
         x: Tensor,
         router_logits: Tensor,
         experts: Sequence[GatedMlp],
-        top_k: int,
+        routing: Routing,
         scale: float,
         add_to: Tensor,
+        gating: Gating = SILU,
     ) -> Tensor:
-        chosen = router_logits.argsort(dim=-1, descending=True, stable=True)[:, :top_k]
-        weights = router_logits.gather(-1, chosen).softmax(-1)
+        chosen, weights = _route(router_logits, routing)
         total = torch.zeros_like(add_to)
         for index in sorted(set(chosen.flatten().tolist())):
             rows, ranks = (chosen == index).nonzero(as_tuple=True)
             gate, up, down = experts[index]
-            total[rows] += self.linear(self.swiglu(x[rows], gate, up), down) * weights[rows, ranks, None]
+            output = self.linear(self.swiglu(x[rows], gate, up, gating), down)
+            total[rows] += output * weights[rows, ranks, None]
         return add_to + scale * total
 
     def output_rows(self, x: Tensor) -> Tensor:
-        chunks = zip(torch.split(x, self._counts), self._spans, strict=True)
+        chunks = zip(torch.split(x, self.counts), self.spans, strict=True)
         return torch.cat([chunk[count - outputs :] for chunk, (_, _, count, outputs) in chunks])
 
     def embed_places(self, x: Tensor, positions: Linear, first_position: int, segments: Linear) -> Tensor:
         places = []
-        for state, _, count, _ in self._spans:
+        for state, _, count, _ in self.spans:
             segment = torch.zeros(count, dtype=torch.long)
             if state.second_segment is not None and len(segments.weight) > 1:
                 segment[state.second_segment :] = 1
@@ -135,29 +144,38 @@ class ReferenceOps:
         return x + torch.cat(places)
 
     def bidirectional_attention(self, q: Tensor, k: Tensor, v: Tensor, heads: int, scale: float) -> Tensor:
-        by_sequence = (torch.split(torch.unflatten(x, -1, (heads, -1)), self._counts) for x in (q, k, v))
+        by_sequence = (torch.split(torch.unflatten(x, -1, (heads, -1)), self.counts) for x in (q, k, v))
         outputs = []
         for queries, keys, values in zip(*by_sequence, strict=True):
-            self._tick()
+            self.tick()
             weights = (torch.einsum("qhd,khd->hqk", queries, keys) * scale).softmax(-1)
             outputs.append(torch.einsum("hqk,khd->qhd", weights, values).flatten(1))
         return torch.cat(outputs)
 
     def pool(self, x: Tensor, pooling: Pooling) -> Tensor:
-        return torch.stack([_POOLINGS[pooling](rows) for rows in torch.split(x, self._counts)])
+        return torch.stack([_POOLINGS[pooling](rows) for rows in torch.split(x, self.counts)])
 
-    def _cache_of(self, layer: AttentionLayer) -> Tensor:
-        if layer.index not in self._caches:
-            capacity = self._capacity
-            shape = (capacity.num_blocks * capacity.block_size, 2, layer.kv_heads, layer.head_dim)
-            self._caches[layer.index] = empty_cache(shape, capacity.kv_dtype)
-        return self._caches[layer.index]
 
-    def _slots(self, span: Span, group: int) -> Tensor:
-        """Where the cache holds each of the sequence's tokens so far."""
-        state, start, count, _ = span
-        positions, size = torch.arange(start + count), self._capacity.block_size
-        return torch.tensor(state.block_tables[group].tolist())[positions // size] * size + positions % size
+def _route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+    """Each row's experts, and their weights. Ties go to the lowest."""
+
+    def best(values: Tensor, count: int) -> Tensor:
+        return values.argsort(dim=-1, descending=True, stable=True)[:, :count]
+
+    if routing.scoring == "softmax":
+        scores, merits = logits.softmax(-1), logits
+    else:
+        scores = logits.sigmoid() if routing.scoring == "sigmoid" else functional.softplus(logits).sqrt()
+        merits = scores if routing.bias is None else scores + routing.bias
+    if routing.top_groups < routing.groups:
+        runs = torch.unflatten(merits, -1, (routing.groups, -1))
+        worths = runs.topk(2).values.sum(-1)
+        is_shut = torch.ones_like(worths, dtype=torch.bool).scatter(
+            1, best(worths, routing.top_groups), False
+        )
+        merits = runs.masked_fill(is_shut[..., None], -torch.inf).flatten(1)
+    weights = scores.gather(-1, chosen := best(merits, routing.top_k))
+    return chosen, weights / (weights.sum(-1, keepdim=True) + 1e-20) if routing.normalized else weights
 
 
 def _rotate(heads: Tensor, rotation: Tensor) -> Tensor:

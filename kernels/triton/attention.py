@@ -10,12 +10,12 @@ import triton.language as tl
 
 from greenroom.kernels.ops import AttentionLayer
 from greenroom.kernels.triton import attention_plan as plan
-from greenroom.kernels.triton.cache import LayerCache, layer_memory, scale_places
+from greenroom.kernels.triton.cache import LayerCache, block_stride, layer_memory, scale_places
 from greenroom.kernels.triton.device import Device
 from greenroom.kernels.triton.numerics import Pointer, Scalar, Tile, from_fp8
 from greenroom.kernels.triton.softmax import NO_PEAK, empty_part, extend, merge, normalise
 from greenroom.kernels.weights import Array
-from greenroom.spec.options import KV_BYTES
+from greenroom.spec.block_layout import KV_BYTES
 
 _SEGMENT = tl.constexpr(plan.SEGMENT)
 _TASK_WORDS, _MERGE_WORDS = tl.constexpr(plan.TASK_WORDS), tl.constexpr(plan.MERGE_WORDS)
@@ -55,6 +55,7 @@ def _attend(
     queries: Tile,
     positions: Tile,
     head_memory: Pointer,
+    stride: Scalar,
     table: Pointer,
     begin: Scalar,
     end: Scalar,
@@ -76,7 +77,7 @@ def _attend(
         # What lies outside may be anyone's, or not a number, so it is never loaded.
         inside = (places >= begin) & (places < end)
         blocks = tl.load(table + places // BLOCK_SIZE, inside, 0).to(tl.int64)
-        slabs, tokens = head_memory + blocks * (2 * TO_VALUES), places % BLOCK_SIZE
+        slabs, tokens = head_memory + blocks * stride, places % BLOCK_SIZE
         keys = _read(slabs, tokens, inside, queries, DIM, BLOCK_SIZE, HEAD_STRIDE, NATIVE_FP8)
         values = _read(slabs + TO_VALUES, tokens, inside, queries, DIM, BLOCK_SIZE, HEAD_STRIDE, NATIVE_FP8)
         distances = positions[:, None] - places[None, :]
@@ -115,7 +116,7 @@ def _attention_kernel(
     rows = tl.arange(0, QUERIES) // GROUP
     heads = kv_head * GROUP + tl.arange(0, QUERIES) % GROUP
     channels = tl.arange(0, CHANNELS)[None, :]
-    memory = layer_memory(address, ELEMENT) + kv_head * SLAB_STRIDE
+    memory, stride = layer_memory(address, ELEMENT) + kv_head * SLAB_STRIDE, block_stride(address)
     tasks = words + tl.load(listing)
 
     # A graph fixes the grid, so the number of tasks is read here.
@@ -132,13 +133,13 @@ def _attention_kernel(
             for edge in range(begin // _SEGMENT * _SEGMENT, end, _SEGMENT):
                 own_begin, own_end = tl.maximum(begin, edge), tl.minimum(end, edge + _SEGMENT)
                 later_peak, later_weight, later_sums = _attend(
-                    queries, positions, memory, table, own_begin, own_end,
+                    queries, positions, memory, stride, table, own_begin, own_end,
                     scale, window, KV_HEADS, DIM, BLOCK_SIZE, HEAD_STRIDE, SLAB_STRIDE, NATIVE_FP8, KEYS,
                 )  # fmt: skip
                 peak, weight, sums = merge(peak, weight, sums, later_peak, later_weight, later_sums)
         else:
             peak, weight, sums = _attend(
-                queries, positions, memory, table, begin, end,
+                queries, positions, memory, stride, table, begin, end,
                 scale, window, KV_HEADS, DIM, BLOCK_SIZE, HEAD_STRIDE, SLAB_STRIDE, NATIVE_FP8, KEYS,
             )  # fmt: skip
 

@@ -13,8 +13,9 @@ from greenroom.kernels.triton.executor import TritonExecutor
 from greenroom.kernels.triton.interpreted import InterpretedDevice
 from greenroom.kernels.triton.sampler import SequenceSampler
 from greenroom.kernels.weights import Array, Dense, Quantized, Weight
+from greenroom.spec.block_layout import KV_BYTES
 from greenroom.spec.machine import DeviceMemory
-from greenroom.spec.options import KV_BYTES, WorkerOptions
+from greenroom.spec.options import WorkerOptions
 from greenroom.spec.sampling import SamplingParams
 
 # Raise this with any change that alters a bit of a result: caches are keyed by it.

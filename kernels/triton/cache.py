@@ -1,8 +1,8 @@
 """The KV cache, and the kernels that fill it and move its blocks.
 
-A layer's memory is [block][keys, values][head] of slabs. A slab is [token][channel], followed in int8 by
-a float32 scale for each token. Kernels find the memory through a table of addresses, so graphs can be
-captured before it exists, and it can take just the memory that they leave.
+An attention layer's part of a block is [keys, values][head] of slabs. A slab is [token][channel], followed in
+int8 by a float32 scale for each token. Kernels find the memory through a table of addresses, so graphs can
+be captured before it exists, and it can take just the memory that they leave.
 """
 
 from dataclasses import dataclass
@@ -11,11 +11,13 @@ import torch
 import triton
 import triton.language as tl
 
+from greenroom.kernels.backend import Capacity
 from greenroom.kernels.ops import AttentionLayer
-from greenroom.kernels.triton.device import Device, upload
+from greenroom.kernels.placing import Place, Places
+from greenroom.kernels.triton.device import Device
 from greenroom.kernels.triton.numerics import Pointer, Scalar, Tile, row_tile, tile_places, to_fp8
-from greenroom.spec.block_layout import BlockLayout, LayerLayout, head_bytes
-from greenroom.spec.options import KV_BYTES, PAGE_TOKENS
+from greenroom.spec.block_layout import KV_BYTES, PAGE_TOKENS, BlockLayout, head_bytes
+from greenroom.spec.cache_shape import Store
 from greenroom.spec.sizes import round_up
 
 _ELEMENTS = {
@@ -35,51 +37,48 @@ _ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it leaves the nearest even intege
 
 @dataclass(frozen=True)
 class LayerCache:
-    address: torch.Tensor  # one int64
+    address: torch.Tensor  # two int64: that of its part of block 0, and the elements from a block to the next
+    group: int
     element: tl.dtype
     block_size: int
-    head_stride: int  # a head's channels, padded so that every token's are aligned
-    slab_stride: int
+    head_stride: int  # a vector's channels, padded so that every entry's are aligned
+    slab_stride: int  # one vector of every entry
 
 
 class KvCache:
-    def __init__(self, device: Device, dtype: str, block_size: int) -> None:
-        self.dtype = dtype
-        self.block_size = block_size
+    def __init__(self, device: Device, capacity: Capacity) -> None:
+        self.dtype = capacity.kv_dtype
+        self.block_size = capacity.block_size
         self.num_blocks = 0
-        self.block_bytes = 0  # over all layers
         self._device = device
-        self._layers: list[tuple[LayerCache, LayerLayout]] = []
+        self._places = Places(capacity)
+        self._addresses: list[tuple[torch.Tensor, Place]] = []
 
-    def add_layer(self, layer: AttentionLayer) -> LayerCache:
-        address = self._device.empty((1,), torch.int64).zero_()
-        head_stride, element_bytes = round_up(layer.head_dim, PAGE_TOKENS), KV_BYTES[self.dtype]
-        slab_bytes = self.block_size * head_bytes(layer.head_dim, self.dtype)
-        own = LayerCache(
-            address, _ELEMENTS[self.dtype], self.block_size, head_stride, slab_bytes // element_bytes
-        )
-        size = 2 * layer.kv_heads * slab_bytes
-        self._layers.append((own, LayerLayout(layer.kv_heads, layer.head_dim, size)))
-        self.block_bytes += size
-        return own
+    def add(self, store: Store) -> LayerCache:
+        address, place = self._device.empty((2,), torch.int64).zero_(), self._places.of(store)
+        self._addresses.append((address, place))
+        slab = store.entries(self.block_size) * head_bytes(store.width, place.dtype) // KV_BYTES[place.dtype]
+        head_stride = round_up(store.width, PAGE_TOKENS)
+        return LayerCache(address, place.group, _ELEMENTS[place.dtype], self.block_size, head_stride, slab)
+
+    @property
+    def block_bytes(self) -> int:
+        return self._places.block_bytes
 
     @property
     def layout(self) -> BlockLayout:
-        return BlockLayout("rows", self.dtype, self.block_size, tuple(layout for _, layout in self._layers))
+        return self._places.layout("rows")
 
     def allocate(self, num_blocks: int) -> None:
-        """The memory is not cleared: attention reads only what was written."""
+        """The memory is not cleared: kernels read only what was written."""
         self.num_blocks = num_blocks
         self.memory = self._device.empty((num_blocks * self.block_bytes,), torch.uint8)
-        places, before = [], 0
-        for own, layout in self._layers:
-            own.address.fill_(self.memory.data_ptr() + num_blocks * before)
-            places.append((before // 4, layout.size // 4))
-            before += layout.size
-        self._places = upload(self._device, torch.tensor(places, dtype=torch.int64))
+        for address, place in self._addresses:
+            address[0].fill_(self.memory.data_ptr() + place.offset)
+            address[1].fill_(self.block_bytes // KV_BYTES[place.dtype])
 
     def gather(self, blocks: torch.Tensor, out: torch.Tensor) -> None:
-        """Row i of `out`, of `block_bytes` bytes, becomes block blocks[i] of every layer in turn."""
+        """Row i of `out`, of `block_bytes` bytes, becomes block blocks[i]."""
         self._copy(blocks, out, to_cache=False)
 
     def scatter(self, blocks: torch.Tensor, data: torch.Tensor) -> None:
@@ -90,9 +89,9 @@ class KvCache:
         if data.shape != (len(blocks), self.block_bytes) or not data.is_contiguous():
             raise ValueError(f"{len(blocks)} blocks need as many rows of {self.block_bytes} bytes")
         if len(blocks):
-            _copy_kernel[len(blocks), len(self._layers)](
-                *(self.memory.view(torch.int32), self.num_blocks, self._places, blocks),
-                *(data.view(torch.int32), self.block_bytes // 4),
+            words = self.block_bytes // 4
+            _copy_kernel[triton.cdiv(words, _COPY_WORDS), len(blocks)](
+                *(self.memory.view(torch.int32), blocks, data.view(torch.int32), words),
                 TO_CACHE=to_cache,
                 BLOCK=_COPY_WORDS,
             )
@@ -101,25 +100,24 @@ class KvCache:
 @triton.jit
 def _copy_kernel(
     cache: Pointer,
-    num_blocks: Scalar,
-    places: Pointer,
     blocks: Pointer,
     data: Pointer,
     block_words: Scalar,
     TO_CACHE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    index, layer = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    before = tl.multiple_of(tl.load(places + 2 * layer), 16)
-    size = tl.multiple_of(tl.load(places + 2 * layer + 1), 16)
-    inside = cache + before * num_blocks + tl.load(blocks + index).to(tl.int64) * size
-    outside = data + index * block_words + before
-    for first in range(0, size, BLOCK):
-        words = first + tl.arange(0, BLOCK)
-        if TO_CACHE:
-            tl.store(inside + words, tl.load(outside + words, words < size), words < size)
-        else:
-            tl.store(outside + words, tl.load(inside + words, words < size), words < size)
+    index, words = tl.program_id(1).to(tl.int64), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    inside = cache + tl.load(blocks + index).to(tl.int64) * block_words + words
+    outside, live = data + index * block_words + words, words < block_words
+    if TO_CACHE:
+        tl.store(inside, tl.load(outside, live), live)
+    else:
+        tl.store(outside, tl.load(inside, live), live)
+
+
+@triton.jit
+def block_stride(address: Pointer) -> Scalar:
+    return tl.multiple_of(tl.load(address + 1), 16)
 
 
 @triton.jit
@@ -209,7 +207,7 @@ def _rotate_and_write_kernel(
     slot = tl.load(slots + rows, items < num_heads, -1).to(tl.int64)
     kept = (slot >= 0) & (heads < KV_HEADS)
     live &= kept
-    keys = layer_memory(address, ELEMENT) + (slot // BLOCK_SIZE * 2 * KV_HEADS + heads) * SLAB_STRIDE
+    keys = layer_memory(address, ELEMENT) + slot // BLOCK_SIZE * block_stride(address) + heads * SLAB_STRIDE
     first, second = _rotated(k + rows * k_stride + columns, live, cos, sin, HALF)
     _store_heads(keys, slot % BLOCK_SIZE, pairs, first, second, kept, HALF, BLOCK_SIZE, HEAD_STRIDE)
     values, source = keys + KV_HEADS * SLAB_STRIDE, v + rows * v_stride + columns

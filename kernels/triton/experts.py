@@ -7,9 +7,28 @@ import torch
 import triton
 import triton.language as tl
 
-from greenroom.kernels.triton.numerics import LOWEST_KEY, Pointer, Scalar, rank_key, row_tile, tile_places
+from greenroom.kernels.ops import Routing
+from greenroom.kernels.triton.numerics import (
+    LOWEST_KEY,
+    Pointer,
+    Scalar,
+    Tile,
+    rank_key,
+    row_tile,
+    softplus,
+    tile_places,
+)
 
 _CHUNK = 1024
+
+
+@triton.jit
+def _best(merits: Tile, ids: Tile, live: Tile, COUNT: tl.constexpr) -> Tile:
+    """Marks the columns of the ids with the highest merits. Ties go to the lowest."""
+    left = tl.where(live, rank_key(merits, ids), LOWEST_KEY)
+    for _ in range(COUNT):
+        left = tl.where(left == tl.max(left, 1)[:, None], LOWEST_KEY, left)
+    return (left == LOWEST_KEY) & live
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -18,25 +37,39 @@ def _choose_kernel(
     stride: Scalar,
     num_rows: Scalar,
     true_rows: Pointer,
+    bias: Pointer,
     chosen: Pointer,
     shares: Pointer,
     EXPERTS: tl.constexpr,
     TOP_K: tl.constexpr,
+    NORMALIZED: tl.constexpr,
+    SCORING: tl.constexpr,
+    GROUPS: tl.constexpr,
+    TOP_GROUPS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     rows, ids, live = tile_places(num_rows, EXPERTS, ROWS, COLUMNS)
     values = tl.load(logits + rows * stride + ids, live, 0.0).to(tl.float32)
-    left = tl.where(live, rank_key(values, ids), LOWEST_KEY)
-    for _ in range(TOP_K):
-        left = tl.where(left == tl.max(left, 1)[:, None], LOWEST_KEY, left)
-    taken = (left == LOWEST_KEY) & live
-    values = tl.where(taken, values, float("-inf"))
-    weights = tl.exp(values - tl.max(values, 1)[:, None])
+    if SCORING == "softmax":
+        scores, merits = tl.exp(values - tl.max(tl.where(live, values, float("-inf")), 1)[:, None]), values
+    else:
+        scores = 1 / (1 + tl.exp(-values)) if SCORING == "sigmoid" else tl.sqrt(softplus(values))
+        merits = scores if bias is None else scores + tl.load(bias + ids, ids < EXPERTS, 0.0)
+    is_open = live
+    if TOP_GROUPS < GROUPS:
+        groups, worths = ids // (EXPERTS // GROUPS), tl.zeros_like(merits)
+        for group in range(GROUPS):
+            best_two = _best(merits, ids, live & (groups == group), 2)
+            worths = tl.where(groups == group, tl.sum(tl.where(best_two, merits, 0.0), 1)[:, None], worths)
+        is_open = _best(worths, groups, live, TOP_GROUPS)
+    taken = _best(merits, ids, is_open, TOP_K)
+    if NORMALIZED or SCORING == "softmax":
+        scores /= tl.sum(tl.where(taken if NORMALIZED else live, scores, 0.0), 1)[:, None] + 1e-20
     pairs = rows * TOP_K + tl.cumsum(taken.to(tl.int32), 1) - 1
     # A padding row goes to no expert, whose weights would otherwise be read for nothing.
     tl.store(chosen + pairs, tl.where(rows < tl.load(true_rows), ids, -1), taken)
-    tl.store(shares + pairs, weights / tl.sum(weights, 1)[:, None], taken)
+    tl.store(shares + pairs, scores, taken)
 
 
 @triton.jit(do_not_specialize=["num_pairs"])
@@ -61,6 +94,7 @@ def route(
     *,
     routes: torch.Tensor,
     true_rows: torch.Tensor,
+    routing: Routing,
 ) -> None:
     """Fills `chosen` and `shares` for each pair, and `routes` as `product` reads it."""
     rows, experts = logits.shape
@@ -70,10 +104,15 @@ def route(
         logits.stride(0),
         rows,
         true_rows,
+        routing.bias,
         chosen,
         shares,
         EXPERTS=experts,
         TOP_K=chosen.shape[1],
+        NORMALIZED=routing.normalized,
+        SCORING=routing.scoring,
+        GROUPS=routing.groups,
+        TOP_GROUPS=routing.top_groups,
         **tile,
     )
     _list_kernel[experts,](chosen, chosen.numel(), routes, routes.stride(0), BLOCK=_CHUNK)

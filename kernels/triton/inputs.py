@@ -47,7 +47,7 @@ class StepInputs:
         self._capacity = capacity
         self._columns: list[Column] = []
         self._slots: dict[int, Column] = {}  # by cache group
-        self._listings: dict[Attention, tuple[Column, int]] = {}  # each with its cache group
+        self._listings: dict[tuple[Attention, int], Column] = {}  # for each cache group that it reads
         self._num_sent = 0
         self.num_rows, self.num_output_rows = self._column(1), self._column(1)
         self.tokens, self.positions = self._column(capacity.max_rows), self._column(capacity.max_rows)
@@ -65,15 +65,15 @@ class StepInputs:
         return self._slots[group]
 
     def listing(self, attention: Attention, group: int) -> Column:
-        if attention not in self._listings:
-            self._listings[attention] = (self._column(Attention.LISTING_WORDS), group)
-        return self._listings[attention][0]
+        if (attention, group) not in self._listings:
+            self._listings[attention, group] = self._column(Attention.LISTING_WORDS)
+        return self._listings[attention, group]
 
     def lay_out(self) -> None:
         """Call this once the model is recorded. The device then holds a step that is all padding."""
         capacity = self._capacity
         self._blank = np.zeros(self._columns[-1].place.stop, np.int32)
-        size = len(self._blank) + sum(each.most_words(capacity.max_rows) for each in self._listings)
+        size = len(self._blank) + sum(each.most_words(capacity.max_rows) for each, _ in self._listings)
         if self._slots:
             blocks = (
                 ceil_div(capacity.max_length, capacity.block_size)
@@ -90,7 +90,7 @@ class StepInputs:
 
     def for_warm_up(self, rows: int, output_rows: int) -> Sizes:
         """Sizes with which every kernel is launched. Over padding, none finds a task."""
-        return Sizes(rows, output_rows, 1, dict.fromkeys(self._listings, Counts(1, 1, 1)))
+        return Sizes(rows, output_rows, 1, {each: Counts(1, 1, 1) for each, _ in self._listings})
 
     def stage(self, spans: list[Span], num_blocks: int) -> Sizes:
         if self._num_sent % STEPS_IN_FLIGHT == 0:
@@ -130,7 +130,7 @@ class StepInputs:
             fill(self._slots[group], own_blocks * block_size + positions % block_size)
             places[group] = self._stage.put(blocks) + table_starts
         tasks = {}
-        for attention, (listing, group) in self._listings.items():
+        for (attention, group), listing in self._listings.items():
             lists = attention.plan(Spans(first_rows, starts, counts, places[group]), rows == output_rows)
             fill(listing, [word for each in lists for word in (self._stage.put(each), len(each), 0, 0)])
             tasks[attention] = Counts(*map(len, lists))

@@ -8,7 +8,7 @@ import torch
 
 from greenroom.kernels.triton.device import Device, upload
 from greenroom.kernels.weights import CODE_FORMATS, GROUP, Array, Dense, Quantized, Weight
-from greenroom.spec.options import FLOAT_BYTES
+from greenroom.spec.block_layout import FLOAT_BYTES
 
 _PARTS = ("values", "scales", "minimums", "multipliers", "bias")
 _QUANTIZED_AT_ONCE = 1 << 24

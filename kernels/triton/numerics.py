@@ -82,3 +82,10 @@ def rank_key(values: Tile, ids: Tile) -> Tile:
 @triton.jit
 def id_of(key: Scalar) -> Scalar:
     return (key & _ID_MASK ^ _ID_MASK).to(tl.int32)
+
+
+@triton.jit
+def softplus(values: Tile) -> Tile:
+    decay = tl.exp(-tl.abs(values))
+    # Adding a tiny number to 1 would lose its digits.
+    return tl.maximum(values, 0.0) + tl.where(decay < 1e-3, decay * (1 - decay / 2), tl.log(1 + decay))

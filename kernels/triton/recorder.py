@@ -11,8 +11,8 @@ from functools import partial
 import torch
 
 from greenroom.kernels.backend import Capacity
-from greenroom.kernels.ops import Activation, AttentionLayer, GatedMlp
-from greenroom.kernels.triton import experts as routing
+from greenroom.kernels.ops import SILU, Activation, AttentionLayer, Gate, GatedMlp, Gating, Routing
+from greenroom.kernels.triton import experts as by_expert
 from greenroom.kernels.triton import rows as by_row
 from greenroom.kernels.triton.attention import Attention
 from greenroom.kernels.triton.cache import KvCache, rotate_and_write
@@ -33,14 +33,14 @@ class Recorder:
     def __init__(self, device: Device, capacity: Capacity, exact: bool) -> None:
         self.launches: list[Launch] = []
         self.inputs = StepInputs(device, capacity)
-        self.cache = KvCache(device, capacity.kv_dtype, capacity.block_size)
+        self.cache = KvCache(device, capacity)
         # The latest step's tokens, which the next may need before the host has seen them.
         self.sampled = device.empty((capacity.max_output_rows,), torch.int32).zero_()
-        self._device = device
-        self._exact = exact
-        self._dtype_name = capacity.activation_dtype
-        self._dtype: torch.dtype = getattr(torch, capacity.activation_dtype)
-        self._new = Buffers(device, capacity).new
+        self.device = device
+        self.exact = exact
+        self.dtype_name = capacity.activation_dtype
+        self.dtype: torch.dtype = getattr(torch, capacity.activation_dtype)
+        self.new = Buffers(device, capacity).new
         self._attentions: dict[AttentionLayer, Attention] = {}
         self._routes: dict[tuple[int, int], torch.Tensor] = {}
 
@@ -48,11 +48,9 @@ class Recorder:
         return self._lookup(table, self.inputs.tokens, sampled=self.sampled, scale=scale)
 
     def rotation(self, frequencies: Array, scale: float) -> Symbol:
-        out = self._new(2 * len(frequencies), torch.float32, "rows")
-        on_device = to_device(self._device, frequencies)
-        self._record(
-            by_row.rotation, out, positions=self.inputs.positions, frequencies=on_device, scale=scale
-        )
+        out = self.new(2 * len(frequencies), torch.float32, "rows")
+        on_device = to_device(self.device, frequencies)
+        self.record(by_row.rotation, out, positions=self.inputs.positions, frequencies=on_device, scale=scale)
         return out
 
     def rms_norm(self, x: Value, weight: torch.Tensor, epsilon: float) -> Normed:
@@ -68,25 +66,31 @@ class Recorder:
         return Sum((None if add_to is None else self.computed(add_to), out), scale)
 
     def linears(self, x: Value, matrices: Sequence[Matrix]) -> list[Symbol]:
-        x = self._narrow(x)
+        x = self.narrow(x)
         if not can_stack(matrices):
             return [out for matrix in matrices for out in self.linears(x, [matrix])]
-        matrix = stack(self._device, matrices)
+        matrix = stack(self.device, matrices)
         assert matrix.inputs == x.width
-        out = self._new(matrix.outputs, self._dtype, x.extent)
-        if self._exact or matrix.values.dtype != self._dtype:
-            self._record(product, x, out, matrix=matrix, device=self._device, exact=self._exact)
+        out = self.new(matrix.outputs, self.dtype, x.extent)
+        if self.exact or matrix.values.dtype != self.dtype:
+            self.record(product, x, out, matrix=matrix, device=self.device, exact=self.exact)
         else:
-            bias = None if matrix.bias is None else matrix.bias.to(self._dtype)
-            self._record(_torch_product, x, out, matrix=matrix, bias=bias)
+            bias = None if matrix.bias is None else matrix.bias.to(self.dtype)
+            self.record(_torch_product, x, out, matrix=matrix, bias=bias)
         return out.split([each.outputs for each in matrices])
 
     def activated(self, x: Value, matrix: Matrix, activation: Activation) -> Symbol:
-        return self._combine(self.linears(x, [matrix])[0], None, self._dtype, function=activation)
+        return self.combine(self.linears(x, [matrix])[0], None, self.dtype, function=activation)
 
-    def swiglu(self, x: Value, gate: Matrix, up: Matrix) -> Symbol:
+    def swiglu(self, x: Value, gate: Matrix, up: Matrix, gating: Gating = SILU) -> Symbol:
         gated, raised = self.linears(x, [gate, up])
-        return self._combine(gated, raised, self._dtype, function="swiglu")
+        return self.combine(gated, raised, self.dtype, function="swiglu", gating=gating)
+
+    def add(self, x: Value, y: Value) -> Sum:
+        return Sum((self.computed(x), self.computed(y, torch.float32)), 1.0)
+
+    def gated(self, x: Value, gate: Value, function: Gate) -> Symbol:
+        return self.combine(self.computed(x), self.computed(gate), self.dtype, function=function)
 
     def attention(
         self,
@@ -98,18 +102,18 @@ class Recorder:
         sinks: torch.Tensor | None = None,
     ) -> Symbol:
         q, k, v = self.computed(q), self.computed(k), self.computed(v)
-        inputs, cache = self.inputs, self.cache.add_layer(layer)
-        queries, out = self._new(q.width, self._dtype, "rows"), self._new(q.width, self._dtype, "rows")
-        slots = inputs.slots(layer.cache_group)
-        self._record(rotate_and_write, q, k, v, rotation, queries, slots=slots, cache=cache, layer=layer)
+        inputs, cache = self.inputs, self.cache.add(layer.store)
+        queries, out = self.new(q.width, self.dtype, "rows"), self.new(q.width, self.dtype, "rows")
+        slots = inputs.slots(cache.group)
+        self.record(rotate_and_write, q, k, v, rotation, queries, slots=slots, cache=cache, layer=layer)
 
         kind = replace(layer, index=0, scale=0.0)
         if kind not in self._attentions:
             self._attentions[kind] = Attention(
-                self._device, kind, self._dtype_name, self.cache.dtype, self._exact
+                self.device, kind, self.dtype_name, self.cache.dtype, self.exact
             )
         attention = self._attentions[kind]
-        listing = inputs.listing(attention, layer.cache_group)
+        listing = inputs.listing(attention, cache.group)
         launch = partial(
             attention.launch, queries.memory, out.memory, cache=cache, scale=layer.scale, sinks=sinks
         )
@@ -126,11 +130,12 @@ class Recorder:
         x: Value,
         router_logits: Symbol,
         experts: Sequence[GatedMlp],
-        top_k: int,
+        routing: Routing,
         scale: float,
         add_to: Value,
+        gating: Gating = SILU,
     ) -> Sum:
-        x, device, count = self._narrow(x), self._device, len(experts)
+        x, device, count, top_k = self.narrow(x), self.device, len(experts), routing.top_k
         firsts, downs = [m for expert in experts for m in expert[:2]], [expert.down for expert in experts]
         if not (can_stack(firsts) and can_stack(downs)):
             raise SetupError("A layer's experts are stored in different formats.", "Use --device cpu.")
@@ -138,14 +143,15 @@ class Recorder:
             self._routes[size] = device.empty(size, torch.int32)
         routes, inner = self._routes[size], experts[0].gate.outputs
 
-        def pairs(width: int, dtype: torch.dtype = self._dtype) -> Symbol:
-            return self._new(top_k * width, dtype, x.extent)
+        def pairs(width: int, dtype: torch.dtype = self.dtype) -> Symbol:
+            return self.new(top_k * width, dtype, x.extent)
 
         chosen, shares = pairs(1, torch.int32), pairs(1, torch.float32)
         true_rows = self.inputs.num_rows if x.extent == "rows" else self.inputs.num_output_rows
-        self._record(routing.route, router_logits, chosen, shares, routes=routes, true_rows=true_rows)
+        route = partial(by_expert.route, routing=routing)
+        self.record(route, router_logits, chosen, shares, routes=routes, true_rows=true_rows)
         wide, gated, results = pairs(2 * inner), pairs(inner), pairs(x.width)
-        multiply = partial(product, device=device, exact=self._exact)
+        multiply = partial(product, device=device, exact=self.exact)
         first, down = stack(device, firsts), stack(device, downs)
 
         def compute(x: torch.Tensor, *by_pair: torch.Tensor) -> None:
@@ -153,12 +159,12 @@ class Recorder:
             wide, gated, results = (tensor.view(rows * top_k, -1) for tensor in by_pair)
             load = (min(rows, ceil_div(rows * top_k, count)), rows)
             multiply(x, wide, routes, matrix=first, rows_per_expert=load)
-            by_row.combine(wide[:, :inner], gated, wide[:, inner:], function="swiglu")
+            by_row.combine(wide[:, :inner], gated, wide[:, inner:], function="swiglu", gating=gating)
             multiply(gated, results, routes, matrix=down, rows_per_expert=load)
 
-        self._record(compute, x, wide, gated, results)
-        mixed = self._new(x.width, torch.float32, x.extent)
-        self._record(routing.mix, results, shares, mixed)
+        self.record(compute, x, wide, gated, results)
+        mixed = self.new(x.width, torch.float32, x.extent)
+        self.record(by_expert.mix, results, shares, mixed)
         return Sum((self.computed(add_to), mixed), scale)
 
     def output_rows(self, x: Value) -> Symbol:
@@ -167,11 +173,11 @@ class Recorder:
     def embed_places(self, x: Value, positions: Matrix, first_position: int, segments: Matrix) -> Sum:
         by_segment = self._lookup(segments, self.inputs.segments())
         by_position = self._lookup(positions, self.inputs.positions, shift=first_position)
-        return Sum((self.computed(x), self._combine(by_segment, by_position, torch.float32)), 1.0)
+        return Sum((self.computed(x), self.combine(by_segment, by_position, torch.float32)), 1.0)
 
     def bidirectional_attention(self, q: Value, k: Value, v: Value, heads: int, scale: float) -> Symbol:
-        q, k, v = self._narrow(q), self._narrow(k), self._narrow(v)
-        inputs, out = self.inputs, self._new(q.width, self._dtype, "rows")
+        q, k, v = self.narrow(q), self.narrow(k), self.narrow(v)
+        inputs, out = self.inputs, self.new(q.width, self.dtype, "rows")
         launch = partial(bidirectional_attention, q.memory, k.memory, v.memory, out.memory)
 
         def attend(rows: int, sizes: Sizes | None) -> None:
@@ -189,9 +195,9 @@ class Recorder:
 
     def pool(self, x: Value, pooling: Pooling) -> Symbol:
         x, inputs = self.computed(x), self.inputs
-        out = self._new(x.width, torch.float32, "output_rows")
+        out = self.new(x.width, torch.float32, "output_rows")
         pool = partial(by_row.pool, x.memory, pooling=pooling)
-        self._record(pool, out, last_rows=inputs.output_rows, positions=inputs.positions)
+        self.record(pool, out, last_rows=inputs.output_rows, positions=inputs.positions)
         return out
 
     def computed(self, value: Value, dtype: torch.dtype | None = None) -> Symbol:
@@ -199,11 +205,11 @@ class Recorder:
         if isinstance(value, Symbol):
             return value
         if isinstance(value, Normed):
-            value.result = value.result or self._norm(value, dtype or self._dtype)
+            value.result = value.result or self._norm(value, dtype or self.dtype)
             return value.result
         if isinstance(value.terms, tuple):
             residual, branch = value.terms
-            value.terms = self._combine(branch, residual, torch.float32, scale=value.scale)
+            value.terms = self.combine(branch, residual, torch.float32, scale=value.scale)
         return value.terms
 
     def _norm(self, normed: Normed, dtype: torch.dtype) -> Symbol:
@@ -212,30 +218,30 @@ class Recorder:
         if isinstance(source, Sum) and isinstance(source.terms, tuple):
             residual, branch = source.terms
             if residual is not None and residual.memory.is_contiguous():
-                out = self._new(branch.width, dtype, branch.extent)
-                source.terms = self._new(branch.width, torch.float32, branch.extent)
-                self._record(norm, branch, out, residual, source.terms, scale=source.scale)
+                out = self.new(branch.width, dtype, branch.extent)
+                source.terms = self.new(branch.width, torch.float32, branch.extent)
+                self.record(norm, branch, out, residual, source.terms, scale=source.scale)
                 return out
         x = self.computed(source)
-        out = self._new(x.width, dtype, x.extent)
-        self._record(norm, x, out)
+        out = self.new(x.width, dtype, x.extent)
+        self.record(norm, x, out)
         return out
 
-    def _narrow(self, value: Value) -> Symbol:
+    def narrow(self, value: Value) -> Symbol:
         x = self.computed(value)
-        return x if x.memory.dtype == self._dtype else self._combine(x, None, self._dtype)
+        return x if x.memory.dtype == self.dtype else self.combine(x, None, self.dtype)
 
-    def _combine(self, x: Symbol, other: Symbol | None, dtype: torch.dtype, **how: object) -> Symbol:
-        out = self._new(x.width, dtype, x.extent)
-        self._record(by_row.combine, x, out, *([other] if other else []), **how)
+    def combine(self, x: Symbol, other: Symbol | None, dtype: torch.dtype, **how: object) -> Symbol:
+        out = self.new(x.width, dtype, x.extent)
+        self.record(by_row.combine, x, out, *([other] if other else []), **how)
         return out
 
     def _lookup(self, table: Matrix, ids: Column, **how: object) -> Symbol:
-        out = self._new(table.inputs, torch.float32, "rows")
-        self._record(lookup, out, table=table, ids=ids, device=self._device, **how)
+        out = self.new(table.inputs, torch.float32, "rows")
+        self.record(lookup, out, table=table, ids=ids, device=self.device, **how)
         return out
 
-    def _record(self, function: Callable[..., None], /, *symbols: Symbol, **fixed: object) -> None:
+    def record(self, function: Callable[..., None], /, *symbols: Symbol, **fixed: object) -> None:
         """The function will get each symbol's rows of the step, and each column's words."""
         tensors = [symbol.memory for symbol in symbols]
 

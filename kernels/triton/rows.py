@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
+from greenroom.kernels.ops import SILU, Gating
 from greenroom.kernels.triton.numerics import Pointer, Scalar, row_tile, tile_places
 
 _CHUNK = 1024
@@ -75,15 +76,25 @@ def _combine_kernel(
     num_rows: Scalar,
     width: Scalar,
     FUNCTION: tl.constexpr,
+    GATING: tl.constexpr,
+    OTHER_STEP: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     rows, columns, live = tile_places(num_rows, width, ROWS, COLUMNS)
     values = scale * tl.load(x + rows * x_stride + columns, live, 0.0).to(tl.float32)
     if other is not None:
-        others = tl.load(other + rows * other_stride + columns, live, 0.0).to(tl.float32)
+        others = tl.load(other + rows * other_stride + columns * OTHER_STEP, live, 0.0).to(tl.float32)
         if FUNCTION == "swiglu":
-            values = values / (1 + tl.exp(-values)) * others
+            if GATING[2] < float("inf"):
+                values = tl.minimum(values, GATING[2])
+                others = tl.minimum(tl.maximum(others, -GATING[2]), GATING[2])
+            steepness = GATING[0] + GATING[1] * values * values if GATING[1] else GATING[0]
+            values = values / (1 + tl.exp(-values * steepness)) * (others + GATING[3])
+        elif FUNCTION == "sigmoid":
+            values /= 1 + tl.exp(-others)
+        elif FUNCTION == "silu":
+            values *= others / (1 + tl.exp(-others))
         else:
             values += others
     if FUNCTION == "gelu":
@@ -99,13 +110,18 @@ def combine(
     other: torch.Tensor | None = None,
     *,
     function: str = "sum",
+    gating: Gating = SILU,
     scale: float = 1.0,
 ) -> None:
-    """scale * x + other, silu(x) * other, gelu(x) or tanh(x)."""
+    """scale * x + other, gating(x, other), x * sigmoid(other), x * silu(other), gelu(x) or tanh(x)."""
     grid, tile = row_tile(len(out), out.shape[1])
     other_stride = 0 if other is None else other.stride(0)
     _combine_kernel[grid](
-        x, x.stride(0), scale, other, other_stride, out, *out.shape, FUNCTION=function, **tile
+        *(x, x.stride(0), scale, other, other_stride, out, *out.shape),
+        FUNCTION=function,
+        GATING=tuple(gating),
+        OTHER_STEP=int(other is None or other.shape[1] == out.shape[1]),
+        **tile,
     )
 
 

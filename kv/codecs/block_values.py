@@ -8,9 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from greenroom.kv.codecs.narrow_numbers import FP8_VALUES, to_fp8, to_int8
-from greenroom.spec.block_layout import BlockLayout, LayerLayout
+from greenroom.spec.block_layout import FLOAT_BYTES, KV_SCALE_BYTES, PAGE_TOKENS, BlockLayout, LayerLayout
 from greenroom.spec.errors import SetupError
-from greenroom.spec.options import FLOAT_BYTES, KV_SCALE_BYTES, PAGE_TOKENS
 from greenroom.spec.sizes import round_up
 
 Array = NDArray[Any]

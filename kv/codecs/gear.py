@@ -10,8 +10,7 @@ import numpy as np
 from greenroom.kv.codecs.block_values import Array
 from greenroom.kv.codecs.tiles import TileCodec
 from greenroom.kv.codecs.uniform import Uniform
-from greenroom.spec.block_layout import BlockLayout
-from greenroom.spec.options import PAGE_TOKENS
+from greenroom.spec.block_layout import PAGE_TOKENS, BlockLayout
 
 _OVER_TOKENS, _OVER_CHANNELS = -2, -1
 _POWER_ITERATIONS = 6

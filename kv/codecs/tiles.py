@@ -13,8 +13,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from greenroom.kv.codecs.block_values import Array, layer_runs
-from greenroom.spec.block_layout import BlockLayout
-from greenroom.spec.options import PAGE_TOKENS
+from greenroom.spec.block_layout import PAGE_TOKENS, BlockLayout
 
 
 class TileFormat(Protocol):

@@ -15,8 +15,7 @@ import numpy as np
 from greenroom.kv.codecs.block_values import Array
 from greenroom.kv.codecs.nibbles import Codebook, pack, packed_shape
 from greenroom.kv.codecs.tiles import TileCodec
-from greenroom.spec.block_layout import BlockLayout
-from greenroom.spec.options import PAGE_TOKENS
+from greenroom.spec.block_layout import PAGE_TOKENS, BlockLayout
 
 # The Lloyd-Max quantiser of a unit Gaussian, whose mean squared error is 0.0095.
 _POSITIVE = np.array([0.1284, 0.3880, 0.6568, 0.9423, 1.2562, 1.6180, 2.0690, 2.7326], np.float32)

@@ -9,7 +9,8 @@ from statistics import mean
 
 from engines_rig.arena import Arena, Run, compare, percentile, pooled_ms, print_table, tokens_per_s, total
 from greenroom.cli.flags import integer, number
-from greenroom.spec.options import DISAGGREGATION_MODES, PAGE_TOKENS, ROUTING_POLICIES
+from greenroom.spec.block_layout import PAGE_TOKENS
+from greenroom.spec.options import DISAGGREGATION_MODES, ROUTING_POLICIES
 
 FOLLOW_UP = (16, 64)  # tokens, at least and at most
 TOOL_SHARE = 0.2  # of the later turns

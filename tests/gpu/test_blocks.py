@@ -3,20 +3,21 @@
 import pytest
 import torch
 
-from greenroom.kernels.ops import AttentionLayer
+from greenroom.kernels.backend import Capacity
 from greenroom.kernels.triton.cache import KvCache
 from greenroom.kernels.triton.device import upload
+from greenroom.spec.cache_shape import attention_store
 from support.devices import POISON, PoisonedDevice
 
 
 def make_cache(device, dtype, num_blocks, shapes):
     """The cache, and each layer's memory as [block][byte]."""
-    cache, sizes = KvCache(device, dtype, 16), []
+    cache, sizes = KvCache(device, Capacity(1, 1, 0, 16, dtype)), []
     for index, (kv_heads, dim) in enumerate(shapes):
-        cache.add_layer(AttentionLayer(index, kv_heads, kv_heads, dim, 1.0))
+        cache.add(attention_store(index, kv_heads, dim))
         sizes.append(cache.block_bytes - sum(sizes))
     cache.allocate(num_blocks)
-    return cache, [part.view(num_blocks, -1) for part in cache.memory.split([num_blocks * s for s in sizes])]
+    return cache, cache.memory.view(num_blocks, -1).split(sizes, dim=1)
 
 
 def round_trip(device, cache, layers, ids):

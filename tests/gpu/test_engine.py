@@ -75,8 +75,9 @@ def small(tmp_path_factory):
         ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
         ("qwen3", {}),
         ("granitemoe", {}),
+        ("qwen3_moe", {"mlp_only_layers": [0]}),
     ],
-    ids=["llama", "odd-sizes", "qwen2-window", "qwen3", "granitemoe"],
+    ids=["llama", "odd-sizes", "qwen2-window", "qwen3", "granitemoe", "qwen3_moe"],
 )
 def test_logits_match_transformers(family, overrides, tmp_path):
     tokens = random.Random(0).choices(range(VOCAB_SIZE), k=23)

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from greenroom.kernels.choice import open_backend
-from greenroom.kernels.ops import GatedMlp
+from greenroom.kernels.ops import GatedMlp, Routing
 from greenroom.kernels.triton.matrices import Matrix
 from greenroom.kernels.triton.product import product
 from greenroom.kernels.weights import CODE_FORMATS, Quantized
@@ -131,7 +131,7 @@ def test_experts_with_idle_ones_ties_and_padding(format, count, top_k, rows):
 
         def forward(ops):
             x = ops.embed(table)
-            return ops.experts(x, ops.linear(x, router), experts, top_k, 2.0, add_to=x)
+            return ops.experts(x, ops.linear(x, router), experts, Routing(top_k), 2.0, add_to=x)
 
         return forward
 

@@ -116,12 +116,14 @@ void matrices(Sequence& sequence, const std::string& format) {
   std::fill_n(x.row(2), kWidth, -1.0f);
   std::fill_n(x.row(3), kWidth, 0.0f);
   for (const int rows : {1, 2, 13}) {
-    sequence.run(linear_op(x, {}, {{gate, y, false}}, {}, 1), 0, rows);
+    sequence.run(linear_op(x, {}, {{gate, y, {}}}, {}, 1), 0, rows);
     report("product/" + format + "/" + std::to_string(rows), y, rows);
   }
   const Norm norm{random_floats<float>(kWidth, 1), kWidth, 1e-5f};
-  sequence.run(linear_op(x, norm, {{gate, y, false}, {up, y, true}}, {}, 1), 0, 5);
+  sequence.run(linear_op(x, norm, {{gate, y, {}}, {up, y, Gating{}}}, {}, 1), 0, 5);
   report("gated/" + format, y, 5);
+  sequence.run(linear_op(x, norm, {{gate, y, {}}, {up, y, Gating{1.7f, 0.1f, 2, 1}}}, {}, 1), 0, 5);
+  report("clamped/" + format, y, 5);
   sequence.run(embed_op(gate, 2, embedded), 0, 5);
   report("embed/" + format, embedded, 5);
 }
@@ -131,17 +133,20 @@ void experts(Sequence& sequence) {
   std::vector<Expert> all;
   for (int i = 0; i < 4; ++i) all.push_back({matrix(), matrix(), matrix()});
   const Tensor x = random_tensor(kWidth), router = random_tensor(4), out = blank(kWidth);
-  sequence.run(experts_op(x, router, all, 2, x, 0.5f, out), 0, 9);
-  report("experts", out, 9);
+  for (const auto scoring : {Routing::kSoftmax, Routing::kSigmoid, Routing::kSqrtSoftplus}) {
+    sequence.run(experts_op(x, router, all, {2, true, scoring}, {}, x, 0.5f, out), 0, 9);
+    report("experts/" + std::to_string(scoring), out, 9);
+  }
 }
 
-void attention(Sequence& sequence, const std::string& name, KvCache::Type type, int window) {
+void attention(Sequence& sequence, const std::string& name, Store::Type type, int window) {
   constexpr int kDim = 24, kHeads = 4, kKvHeads = 2;
   const Tensor q = random_tensor(kHeads * kDim, 3), k = random_tensor(kKvHeads * kDim),
                v = random_tensor(kKvHeads * kDim), rotation = blank(kDim), out = blank(q.width);
   const int blocks = sequence.blocks.size();
-  const KvCache cache{allocate<float>(blocks * 16 * kKvHeads * 2 * round_up(kDim, kLanes)), type, 0,
-                      blocks, 16};
+  const size_t block_bytes = 16 * kKvHeads * 2 * round_up(kDim, kLanes) * sizeof(float);
+  const CacheMemory memory{blocks, 16, allocate<std::byte>(blocks * block_bytes), block_bytes};
+  const Store cache{&memory, 0, 0, type};
   std::vector<float> frequencies(kDim / 2);
   for (float& frequency : frequencies) frequency = uniform();
   const AttentionShape shape{kHeads, kKvHeads, kDim, window, 0.3f};
@@ -178,7 +183,7 @@ void encoder(Sequence& sequence) {
   for (const Activation activation : {Activation::kGelu, Activation::kTanh}) {
     run(
         "activation/" + std::to_string(int(activation)),
-        [&](Tensor out) { return linear_op(k, {}, {{square, out, false, activation}}, {}, 1); },
+        [&](Tensor out) { return linear_op(k, {}, {{square, out, {}, activation}}, {}, 1); },
         kRows);
   }
   for (const Pooling pooling : {Pooling::kFirst, Pooling::kLast, Pooling::kMean, Pooling::kMax}) {
@@ -222,11 +227,11 @@ int main(int count, char** arguments) {
   Sequence sequence;
   for (int i = 1; i < count; ++i) matrices(sequence, arguments[i]);
   experts(sequence);
-  attention(sequence, "float32", KvCache::kFloat32, 0);
-  attention(sequence, "float16", KvCache::kFloat16, 0);
-  attention(sequence, "bfloat16-window", KvCache::kBFloat16, 40);
-  attention(sequence, "fp8", KvCache::kFloat8, 0);
-  attention(sequence, "int8", KvCache::kInt8, 0);
+  attention(sequence, "float32", Store::kFloat32, 0);
+  attention(sequence, "float16", Store::kFloat16, 0);
+  attention(sequence, "bfloat16-window", Store::kBFloat16, 40);
+  attention(sequence, "fp8", Store::kFloat8, 0);
+  attention(sequence, "int8", Store::kInt8, 0);
   rounding(4);
   rounding(8);
 

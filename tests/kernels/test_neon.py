@@ -13,7 +13,7 @@ from greenroom.spec.machine import usable_cores
 
 NATIVE = Path(__file__).parents[2] / "kernels/cpu/native"
 SOURCES = [Path(__file__).with_name("kernel_hashes.cpp")] + [
-    source for source in NATIVE.glob("*.cpp") if source.name != "bindings.cpp"
+    source for source in NATIVE.glob("*.cpp") if not source.name.startswith("bindings")
 ]
 FORMATS = [*NUMPY_TYPES, *CODE_FORMATS]
 # The flags that decide results are those of CMakeLists.txt. Less optimisation compiles sooner.

@@ -14,10 +14,10 @@ from greenroom.kernels.weights import Dense
 from greenroom.kv.codecs import CODECS, open_codec
 from greenroom.kv.codecs.block_values import layer_runs
 from greenroom.kv.codecs.gear import Gear
-from greenroom.spec.block_layout import BlockLayout, LayerLayout
+from greenroom.spec.block_layout import FLOAT_BYTES, BlockLayout, LayerLayout
 from greenroom.spec.checkpoint import read_checkpoint
 from greenroom.spec.errors import SetupError
-from greenroom.spec.options import FLOAT_BYTES, KV_CODECS, WorkerOptions
+from greenroom.spec.options import KV_CODECS, WorkerOptions
 from greenroom.spec.sampling import SamplingParams
 from greenroom.spec.sizes import round_up
 from greenroom.spec.vocabulary import load_vocabulary

@@ -15,7 +15,7 @@ from greenroom.kernels.weights import Dense
 from greenroom.kv.codecs.block_values import any_layer_runs
 from greenroom.kv.codecs.narrow_numbers import FP8_VALUES, to_fp8, to_int8
 from greenroom.kv.convert import Converter, common_layout
-from greenroom.spec.options import KV_BYTES
+from greenroom.spec.block_layout import KV_BYTES
 from greenroom.spec.sampling import SamplingParams
 from support.devices import triton_backend
 from support.narrow_caches import fp8_edges, int8_edges

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from greenroom.kv.sizing import plan_cache, working_bytes
+from greenroom.spec.cache_shape import shape_cache
 from greenroom.spec.checkpoint import read_model_config
 from greenroom.spec.errors import SetupError
 from greenroom.spec.options import BatchOptions, WorkerOptions
@@ -28,7 +29,8 @@ def plan(tmp_path):
 
     def plan(spare, dtype="float16", **options):
         free = WEIGHTS + working_bytes(config, batch) + spare
-        return plan_cache(config, WorkerOptions(**options), batch, dtype, WEIGHTS, free)
+        shape = shape_cache(config.cache_stores, 16, dtype)
+        return plan_cache(config, WorkerOptions(**options), batch, shape, WEIGHTS, free)
 
     return plan
 

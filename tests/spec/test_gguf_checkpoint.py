@@ -70,7 +70,7 @@ ONES = np.ones(8, np.float32)
         ({"llama.block_count": 1}, {}, "2 layers have tensors"),
         ({"llama.attention.head_count": 0}, {}, "unusable metadata"),
         ({"llama.attention.head_count_kv": [2, 1]}, {}, "num_key_value_heads"),
-        ({"llama.expert_count": 8}, {}, "'llama with experts'"),
+        ({"llama.expert_count": 8}, {}, "num_experts_per_tok"),
         ({"llama.rope.dimension_count": 8}, {}, "part of a head"),
         ({"llama.rope.scaling.type": "longrope"}, {}, "'longrope' is not supported"),
         ({"llama.rope.scaling.attn_factor": 1.2}, {}, "attn_factor is not supported"),

@@ -25,6 +25,8 @@ SHAPE = {
 }
 FAMILY_EXTRAS = {
     "qwen3": {"head_dim": 32},
+    "mixtral": {"num_local_experts": 5, "num_experts_per_tok": 2},
+    "qwen3_moe": {"head_dim": 32, "num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 64},
     "granitemoe": {
         "num_local_experts": 5,
         "num_experts_per_tok": 2,

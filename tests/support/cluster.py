@@ -19,7 +19,6 @@ from greenroom.transport.messages import (
     AskEngines,
     BlocksMoved,
     BlocksPulled,
-    CacheInfo,
     ControlSequence,
     Lost,
     MoveBlocks,
@@ -31,7 +30,7 @@ from greenroom.transport.messages import (
     WorkerReady,
 )
 from greenroom.workers.runner import Runner
-from support.invented import BLOCK, InventedModel, plain_run
+from support.invented import BLOCK, PLAIN, InventedModel, cache_info, plain_run
 
 LAYOUT = BlockLayout("rows", "float16", BLOCK, (LayerLayout(1, 16, 256),))
 TOKEN_S = 0.001
@@ -49,8 +48,8 @@ COUNTS = (
 class InventedWorker:
     def __init__(self, cluster, name, options):
         self.cluster, self.name, self.staging = cluster, name, {}
-        self.model = InventedModel(options)
-        self.runner = Runner(self.model, self.model)
+        self.model = InventedModel(options, cluster.tails)
+        self.runner = Runner(self.model, self.model, 1 + len(cluster.tails.lengths))
 
     def handle(self, message):
         cache, answer = self.model.cache, partial(self.cluster.send, f"{self.name}.worker", self.name)
@@ -83,8 +82,9 @@ class Cluster:
     """
 
     def __init__(
-        self, engines, seed=0, num_blocks=400, slots=16, routing=None, joiners=(), absent=(), **batch
+        self, engines, seed=0, num_blocks=400, slots=16, routing=None, joiners=(), absent=(), tails=PLAIN, **batch
     ):
+        self.tails = tails
         self.rng, self.num_blocks, self.slots, self.pull_failures = (
             random.Random(seed),
             num_blocks,
@@ -137,9 +137,8 @@ class Cluster:
         self.alive[name] = next(self.incarnations)
         self.actors[name] = SchedulerActor(self.runtime(name), self.deployment)
         self.actors[f"{name}.worker"] = InventedWorker(self, name, self.batch)
-        limits = {"max_model_len": self.num_blocks * BLOCK, "model_key": b"key"} | cache
         ready = WorkerReady(
-            CacheInfo(self.num_blocks, BLOCK, "float16", **limits), StagingInfo("", name, self.slots, LAYOUT)
+            cache_info(self.num_blocks, self.tails, **cache), StagingInfo("", name, self.slots, LAYOUT)
         )
         self.send(f"{name}.worker", name, ready)
         for other in self.alive.keys() - {name}:

@@ -1,16 +1,14 @@
 """The real scheduler and runner in one process, without actors."""
 
-from array import array
 from functools import cached_property
 
 import numpy as np
 
 from greenroom.actors.scheduler.scheduler import Scheduler
 from greenroom.cli.hub import find_checkpoint
-from greenroom.kernels.backend import SequenceState
 from greenroom.spec.options import BatchOptions, WorkerOptions
-from greenroom.spec.sampling import SamplingParams
 from greenroom.workers.grammar_compiler import GrammarCompiler
+from greenroom.workers.lone_sequence import LoneSequence
 from greenroom.workers.startup import start_runner
 
 
@@ -29,14 +27,10 @@ class Engine:
 
     def logits(self, tokens, chunk=100):
         """The logits at every position, computed `chunk` tokens at a time. It overwrites the cache."""
-        blocks = array("i", reversed(range(len(tokens) // self.batch.block_size + 1)))
-        state = SequenceState(
-            array("i", tokens), [blocks], self.runner.backend.sampler(SamplingParams(), len(tokens))
-        )
-        rows = []
-        for start in range(0, len(tokens), chunk):
-            count = min(chunk, len(tokens) - start)
-            self.runner.executor.run([(state, start, count, count)])
+        sequence, rows = LoneSequence(self.runner, self.cache, tokens), []
+        sequence.state.block_tables[0].reverse()
+        for span in sequence.spans(0, len(tokens), chunk, has_outputs=True):
+            count = len(self.runner.executor.run([span])[0])
             rows.append(self.runner.executor.logits(count).copy())
         return np.concatenate(rows)
 

@@ -60,7 +60,8 @@ def _model_metadata(config, architecture, head_dim):
         keys.LLM.CONTEXT_LENGTH: config["max_position_embeddings"],
         keys.LLM.EMBEDDING_LENGTH: config["hidden_size"],
         keys.LLM.FEED_FORWARD_LENGTH: config["intermediate_size"],
-        keys.LLM.EXPERT_COUNT: config.get("num_local_experts"),
+        keys.LLM.EXPERT_COUNT: config.get("num_local_experts") or config.get("num_experts"),
+        keys.LLM.EXPERT_FEED_FORWARD_LENGTH: config.get("moe_intermediate_size"),
         keys.LLM.EXPERT_USED_COUNT: config.get("num_experts_per_tok"),
         keys.LLM.EMBEDDING_SCALE: config.get("embedding_multiplier"),
         keys.LLM.RESIDUAL_SCALE: config.get("residual_multiplier"),
@@ -83,8 +84,19 @@ def _model_tensors(folder, config, architecture, head_dim):
     from safetensors.torch import load_file
 
     names = gguf.get_tensor_name_map(_ARCHITECTURES[architecture], config["num_hidden_layers"])
-    for source, tensor in load_file(folder / "model.safetensors").items():
-        values = tensor.float().numpy()
+    stored = {
+        name: tensor.float().numpy() for name, tensor in load_file(folder / "model.safetensors").items()
+    }
+    for source, values in stored.items():
+        if ".experts." in source:
+            if ".experts.0." in source:
+                each = (source.replace(".experts.0.", f".experts.{expert}.") for expert in range(len(stored)))
+                stack = np.stack([stored[name] for name in each if name in stored])
+                name = source.replace(".experts.0.", ".experts.")
+                if ".block_sparse_moe." in name:
+                    name = name.replace("model.", "").replace("block_sparse_moe", "feed_forward")
+                yield names.get_name(name, try_suffixes=(".weight",)), stack
+            continue
         if source.endswith("input_linear.weight"):
             for part, half in zip(("gate", "up"), np.split(values, 2, axis=1), strict=True):
                 yield f"blk.{source.split('.')[2]}.ffn_{part}_exps.weight", half
@@ -98,7 +110,9 @@ def _model_tensors(folder, config, architecture, head_dim):
 def convert(folder: Path, path: Path, kind=Type.F32, metadata=None, tensors=None, **writer_options):
     """Converts a checkpoint from `write_checkpoint`. `metadata` and `tensors` add to it or replace."""
     config = json.loads((folder / "config.json").read_text())
-    architecture = config["model_type"].replace("mistral", "llama")
+    architecture = {"mistral": "llama", "mixtral": "llama"}.get(
+        kind_of := config["model_type"], kind_of
+    ).replace("_", "")
     head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
     converted = {
         name: values if values.ndim == 1 or "gate_inp" in name else (gguf.quantize(values, kind), kind)

@@ -4,8 +4,11 @@ from array import array
 from dataclasses import replace
 from types import SimpleNamespace
 
+import pytest
+
 from greenroom.actors.scheduler.scheduler import Scheduler
 from greenroom.kernels.backend import Sampled
+from greenroom.spec.cache_shape import MOST_STATE_GUESSES, Tails
 from greenroom.spec.options import BatchOptions
 from greenroom.spec.sampling import SamplingParams, TokenScores
 from greenroom.transport.messages import CacheInfo, Scope, Submit
@@ -13,6 +16,11 @@ from greenroom.workers.runner import OverlappingRunner, Runner
 
 BLOCK = 4
 STOP = 0
+# With a state, it is the last group.
+PLAIN, WINDOWS, STATE = Tails(), Tails((1, 3)), Tails((2, 1), has_state=True)
+each_kind_of_cache = pytest.mark.parametrize(
+    "tails", [PLAIN, WINDOWS, STATE], ids=["plain", "windows", "state"]
+)
 
 
 def next_token(prefix):
@@ -31,8 +39,8 @@ def plain_run(submit):
 class InventedModel:
     """A position's "KV" is the hash of its prefix, so a stale or misplaced block is always caught."""
 
-    def __init__(self, options):
-        self.options = options
+    def __init__(self, options, tails=PLAIN):
+        self.options, self.tails = options, tails
         self.cache = {}
         self.rows_computed = 0
 
@@ -44,17 +52,29 @@ class InventedModel:
         assert sum(span[3] for span in spans) <= self.options.max_output_rows
         assert len(spans) <= self.options.max_num_seqs
 
-        def entry(state, position):
-            place = (state.block_tables[0][position // BLOCK], position % BLOCK)
-            return place, hash((state.sampler.seed, *state.tokens[: position + 1]))
+        lengths, has_state = self.tails.lengths, self.tails.has_state
 
+        def entries(state, group, first, end):
+            table, scope = state.block_tables[group], (group, state.sampler.seed)
+            positions = range(max(0, first), end)
+            return {(table[p // BLOCK], p % BLOCK): hash((*scope, *state.tokens[: p + 1])) for p in positions}
+
+        # A state is read before the step writes any, and forgets all but its last certain position.
+        for state, start, _, _ in spans if has_state else ():
+            assert entries(state, len(lengths), start - 1, start).items() <= self.cache.items()
         for state, start, count, _ in spans:
-            self.cache.update(entry(state, position) for position in range(start, start + count))
+            for group in range(1 + len(lengths)):
+                self.cache |= entries(state, group, start, start + count)
+            if has_state:
+                last = start + count - 1 - state.num_guesses
+                assert state.num_guesses <= min(MOST_STATE_GUESSES, BLOCK - 1 - last % BLOCK)
+                self.cache |= dict.fromkeys(entries(state, len(lengths), last - last % BLOCK, last))
             self.rows_computed += count
         tokens, scores = [], {}
         for state, start, count, outputs in spans:
-            for place, expected in (entry(state, position) for position in range(start + count)):
-                assert self.cache[place] == expected
+            firsts = [0, *(start - length * BLOCK for length in lengths[: len(lengths) - has_state])]
+            for group, first in enumerate(firsts):
+                assert entries(state, group, first, start + count).items() <= self.cache.items()
             for position in range(start + count - outputs, start + count):
                 scores[len(tokens)] = TokenScores(-position, 1, [], [])
                 tokens.append(next_token(state.tokens[: position + 1]))
@@ -78,14 +98,20 @@ class InventedDevice(InventedModel):
         return SimpleNamespace(wait=lambda: None, result=lambda: sampled)
 
 
+def cache_info(num_blocks, tails, **fields):
+    """A pool in which one sequence can fill `num_blocks`."""
+    limits = {"max_model_len": num_blocks * BLOCK, "model_key": b"key"} | fields
+    return CacheInfo(num_blocks + tails.least_blocks(num_blocks), BLOCK, "float16", tails=tails, **limits)
+
+
 class Rig:
-    def __init__(self, num_blocks=1000, steps_in_flight=1, **options):
+    def __init__(self, num_blocks=1000, steps_in_flight=1, tails=PLAIN, **options):
         options = BatchOptions(block_size=BLOCK, **options)
-        self.model = (InventedModel if steps_in_flight == 1 else InventedDevice)(options)
-        self.runner = (Runner if steps_in_flight == 1 else OverlappingRunner)(self.model, self.model)
-        cache = CacheInfo(
-            num_blocks, BLOCK, "float16", num_blocks * BLOCK, b"", steps_in_flight=steps_in_flight
+        self.model = (InventedModel if steps_in_flight == 1 else InventedDevice)(options, tails)
+        self.runner = (Runner if steps_in_flight == 1 else OverlappingRunner)(
+            self.model, self.model, 1 + len(tails.lengths)
         )
+        cache = cache_info(num_blocks, tails, steps_in_flight=steps_in_flight)
         self.scheduler = Scheduler(options, cache)
         self.steps, self.results, self.unfinished, self.overlapped = [], [], 0, 0
         self.submits, self.tokens, self.scored, self.cached, self.finished = {}, {}, {}, {}, []

@@ -52,6 +52,8 @@ CASES = {
     "qwen2-yarn": ("qwen2", Type.F32, rope(rope_type="yarn", factor=32.0, **TRAINED)),
     "qwen3": ("qwen3", Type.F32, {}),
     "granitemoe": ("granitemoe", Type.F32, {}),
+    "mixtral": ("mixtral", Type.F32, {}),
+    "qwen3_moe": ("qwen3_moe", Type.F32, {"norm_topk_prob": True}),
 }
 
 

@@ -37,6 +37,13 @@ CASES = {
     "qwen2-window": ("qwen2", {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}),
     "qwen3": ("qwen3", {}),
     "granitemoe": ("granitemoe", {}),
+    "mixtral-window": ("mixtral", {"sliding_window": 21}),
+    "qwen3_moe": ("qwen3_moe", {"norm_topk_prob": True}),
+    "qwen3_moe-mixed": (
+        "qwen3_moe",
+        {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [1], "use_sliding_window": True}
+        | {"sliding_window": 40},
+    ),
 }
 
 

@@ -18,6 +18,7 @@ MODELS = {
     "llama-q8": ("llama", {}, {"quantization": "q8_0"}),
     "qwen3-q4": ("qwen3", {}, {"quantization": "q4_0"}),
     "mistral-window": ("mistral", {"sliding_window": 70, "dtype": "float16"}, {}),
+    "qwen3_moe": ("qwen3_moe", {}, {}),
     "granitemoe-q8": ("granitemoe", {}, {"quantization": "q8_0"}),
     "llama-fp8-cache": ("llama", {}, {"kv_cache_dtype": "fp8"}),
     "mistral-int8-cache": ("mistral", {"sliding_window": 300}, {"kv_cache_dtype": "int8"}),

@@ -1,6 +1,7 @@
 """Within an engine: between its scheduler and its worker, and its drafter."""
 
 from greenroom.spec.block_layout import BlockLayout
+from greenroom.spec.cache_shape import Tails
 from greenroom.spec.options import CPU_STEP_TOKENS
 from greenroom.spec.sampling import SamplingParams, TokenScores
 from greenroom.transport.messages.base import Message, Record
@@ -17,6 +18,7 @@ class CacheInfo(Record, frozen=True):
     steps_in_flight: int = 1  # that the worker can take
     weights_key: bytes = b""  # covers the weights' content alone
     numerics: str = ""
+    tails: Tails = Tails()
 
 
 class NixlInfo(Record, frozen=True):
@@ -77,7 +79,7 @@ class Admission(Record, frozen=True):
 
 
 class TableUpdate(Record, frozen=True):
-    """Replaces a slot's block table in one cache group, from entry `first` on."""
+    """Replaces a slot's table in one cache group, from entry `first` on. No step reads a gap before it."""
 
     slot: int
     group: int

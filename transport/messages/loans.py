@@ -11,7 +11,10 @@ from greenroom.transport.messages.requests import Scope
 
 
 class Borrow(Message, frozen=True):
-    """Asks for the blocks of all these tokens but the last, from block `first` on. It has those before."""
+    """Asks for the blocks of all these tokens but the last, from block `first` on. It has those before.
+
+    Their tail follows them, and is numbered on from them.
+    """
 
     borrower: str
     loan: int

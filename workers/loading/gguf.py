@@ -15,7 +15,7 @@ _FORMATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"} | {
     name: kind.format for name, kind in BLOCK_TYPES.items()
 }
 # Their files put the two channels that RoPE turns together side by side, not half a head apart.
-_INTERLEAVED_FAMILIES = ("llama", "granitemoe")
+_INTERLEAVED_FAMILIES = ("llama", "mixtral", "granitemoe")
 
 
 class GgufSource:

@@ -6,8 +6,9 @@ from collections import Counter
 from collections.abc import Callable
 
 from greenroom.kernels.backend import Backend, DeviceBackend, Forward, Packer
+from greenroom.spec.block_layout import FLOAT_BYTES
 from greenroom.spec.checkpoint import Checkpoint
-from greenroom.spec.options import FLOAT_BYTES, WorkerOptions
+from greenroom.spec.options import WorkerOptions
 from greenroom.workers.loading.digest import weights_digest
 from greenroom.workers.loading.packed_cache import cache_path, read_cache, write_cache
 from greenroom.workers.loading.sources import open_source

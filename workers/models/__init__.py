@@ -5,7 +5,7 @@ from collections.abc import Callable
 from greenroom.kernels.backend import Forward
 from greenroom.spec.model_config import ModelConfig
 from greenroom.workers.loading.weights import Weights
-from greenroom.workers.models.granite_moe import granite_moe
+from greenroom.workers.models.experts import llama_with_experts
 from greenroom.workers.models.llama import Llama
 
 # Mistral and the Qwens differ from Llama only in what their configurations switch on.
@@ -14,5 +14,7 @@ MODELS: dict[str, Callable[[ModelConfig, Weights], Forward]] = {
     "mistral": Llama,
     "qwen2": Llama,
     "qwen3": Llama,
-    "granitemoe": granite_moe,
+    "granitemoe": llama_with_experts,
+    "mixtral": llama_with_experts,
+    "qwen3_moe": llama_with_experts,
 }

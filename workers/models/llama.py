@@ -46,7 +46,8 @@ class Attention:
 
 
 class Mlp:
-    def __init__(self, config: ModelConfig, weights: Weights, layer: str) -> None:
+    def __init__(self, config: ModelConfig, weights: Weights, index: int) -> None:
+        layer = f"model.layers.{index}"
         hidden, inner, bias = config.hidden_size, config.intermediate_size, config.mlp_bias
         self.norm = RmsNorm(config, weights, f"{layer}.post_attention_layernorm")
         self.gate = weights.matrix(f"{layer}.mlp.gate_proj", inner, hidden, bias=bias)
@@ -64,13 +65,13 @@ class Llama:
         self,
         config: ModelConfig,
         weights: Weights,
-        feed_forward: Callable[[ModelConfig, Weights, str], Block] = Mlp,
+        feed_forward: Callable[[ModelConfig, Weights, int], Block] = Mlp,
     ) -> None:
         self.config = config
         shape = (config.vocab_size, config.hidden_size)
         self.embedding = weights.matrix("model.embed_tokens", *shape)
         self.layers = [
-            (Attention(config, weights, index), feed_forward(config, weights, f"model.layers.{index}"))
+            (Attention(config, weights, index), feed_forward(config, weights, index))
             for index in range(config.num_hidden_layers)
         ]
         self.norm = RmsNorm(config, weights, "model.norm")

@@ -26,7 +26,7 @@ struct Unit {
 template <class T>
 class AttentionOp : public Op {
  public:
-  AttentionOp(Tensor q, Tensor k, Tensor v, Tensor rotation, AttentionShape shape, KvCache cache,
+  AttentionOp(Tensor q, Tensor k, Tensor v, Tensor rotation, AttentionShape shape, Store cache,
               Tensor out)
       : q_(q),
         k_(k),
@@ -41,7 +41,7 @@ class AttentionOp : public Op {
         partial_size_(Partial::size(padded_dim_)) {}
 
   void run(Step& step) const override {
-    check_block_tables(step);
+    cache_.check_tables(step);
     // Every row is written before any is read: a span may attend to blocks that another span
     // of this same step fills.
     step.pool.for_each(step.rows.size(), kRowsPerTask, [&](int r) { write_row(step.rows[r], r); });
@@ -61,24 +61,11 @@ class AttentionOp : public Op {
   }
 
  private:
-  void check_block_tables(const Step& step) const {
-    for (const Span& span : step.spans) {
-      const size_t needed = ceil_div(span.start + span.count, cache_.block_size);
-      const auto table = span.block_tables.at(cache_.group);
-      uint32_t highest = 0;
-      for (const int32_t block : table) highest = std::max(highest, uint32_t(block));
-      if (table.size() < needed || highest >= uint32_t(cache_.num_blocks)) {
-        throw std::out_of_range("a block table is too short, or points outside the cache");
-      }
-    }
-  }
-
   T* keys_of(const Span& span, int page, int kv_head) const {
-    const int pages_per_block = cache_.block_size / kPage;
-    const size_t block = span.block_tables[cache_.group][page / pages_per_block];
-    const size_t tile =
-        (block * pages_per_block + page % pages_per_block) * shape_.kv_heads + kv_head;
-    return static_cast<T*>(cache_.data) + tile * 2 * page_length<T>(padded_dim_);
+    const int pages_per_block = cache_.block_size() / kPage;
+    const size_t tile = page % pages_per_block * shape_.kv_heads + kv_head;
+    return cache_.in_block<T>(span, page / pages_per_block) +
+           tile * 2 * page_length<T>(padded_dim_);
   }
   size_t values_offset() const { return page_length<T>(padded_dim_); }
 
@@ -222,27 +209,16 @@ class AttentionOp : public Op {
 
   Tensor q_, k_, v_, rotation_, out_;
   AttentionShape shape_;
-  KvCache cache_;
+  Store cache_;
   int dim_, padded_dim_, heads_per_kv_, partial_size_;
 };
 
 }  // namespace
 
 std::unique_ptr<Op> attention_op(Tensor q, Tensor k, Tensor v, Tensor rotation,
-                                 AttentionShape shape, KvCache cache, Tensor out) {
-  if (cache.block_size % kPage) throw std::invalid_argument("blocks must hold whole pages");
-  switch (cache.type) {
-    case KvCache::kFloat16:
-      return std::make_unique<AttentionOp<Half>>(q, k, v, rotation, shape, cache, out);
-    case KvCache::kBFloat16:
-      return std::make_unique<AttentionOp<BFloat>>(q, k, v, rotation, shape, cache, out);
-    case KvCache::kFloat8:
-      return std::make_unique<AttentionOp<Float8>>(q, k, v, rotation, shape, cache, out);
-    case KvCache::kInt8:
-      return std::make_unique<AttentionOp<int8_t>>(q, k, v, rotation, shape, cache, out);
-    default:
-      return std::make_unique<AttentionOp<float>>(q, k, v, rotation, shape, cache, out);
-  }
+                                 AttentionShape shape, Store cache, Tensor out) {
+  if (cache.block_size() % kPage) throw std::invalid_argument("blocks must hold whole pages");
+  return cache.make<AttentionOp>(q, k, v, rotation, shape, cache, out);
 }
 
 }  // namespace greenroom::ISA

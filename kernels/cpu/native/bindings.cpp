@@ -1,33 +1,14 @@
-// The Python module. It takes plain buffers, which Python owns and keeps alive.
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/string_view.h>
-#include <nanobind/stl/vector.h>
+// The Python module.
+#include "bindings.h"
 
 #include <deque>
 
 #include "instruction_sets.h"
 #include "ops.h"
-#include "program.h"
 #include "quantize.h"
-
-namespace nb = nanobind;
-using namespace nb::literals;
 
 namespace greenroom::ISA {
 namespace {
-
-using Array = nb::ndarray<nb::ro, nb::c_contig, nb::device::cpu>;
-using OptionalArray = std::optional<Array>;
-
-template <class T>
-T* bytes_of(const Array& array, size_t needed) {
-  if (array.nbytes() < needed) throw std::invalid_argument("a buffer is too small for its shape");
-  return static_cast<T*>(const_cast<void*>(array.data()));
-}
 
 size_t packed_bytes(std::string_view format, int outputs, int inputs) {
   const Matrix matrix{&find_format(format), nullptr, outputs, inputs};
@@ -85,7 +66,8 @@ nb::tuple run(Program& program, nb::list from) {
   static const nb::handle tokens_name = PyUnicode_InternFromString("tokens"),
                           tables_name = PyUnicode_InternFromString("block_tables"),
                           sampler_name = PyUnicode_InternFromString("sampler"),
-                          masks_name = PyUnicode_InternFromString("masks");
+                          masks_name = PyUnicode_InternFromString("masks"),
+                          guesses_name = PyUnicode_InternFromString("num_guesses");
   std::deque<BorrowedInts> borrowed;
   std::vector<Span> spans;
   for (const nb::handle item : from) {
@@ -103,6 +85,7 @@ nb::tuple run(Program& program, nb::list from) {
     if (const nb::object masks = sequence.attr(masks_name); !masks.is_none()) {
       span.masks = borrowed.emplace_back(masks).get();
     }
+    span.guesses = nb::cast<int>(sequence.attr(guesses_name));
     spans.push_back(std::move(span));
   }
   std::vector<Sampled> results;
@@ -140,12 +123,6 @@ void record_layer_norm(Program& program, Tensor x, Array weight, Array bias, flo
       layer_norm_op(x, bytes_of<float>(weight, bytes), bytes_of<float>(bias, bytes), epsilon, out));
 }
 
-// A method that records the op which `make` builds from the same arguments.
-template <class... Arguments>
-auto recorder(std::unique_ptr<Op> (*make)(Arguments...)) {
-  return [make](Program& program, Arguments... arguments) { program.append(make(arguments...)); };
-}
-
 void bind_weights(nb::module_& m) {
   nb::class_<Matrix>(m, "Matrix")
       .def(
@@ -166,6 +143,13 @@ void bind_weights(nb::module_& m) {
         Norm{bytes_of<float>(weight, weight.size() * sizeof(float)), int(weight.size()), epsilon};
   });
   nb::class_<Expert>(m, "Expert").def(nb::init<Matrix, Matrix, Matrix>());
+  nb::class_<Gating>(m, "Gating").def(nb::init<float, float, float, float>());
+  nb::enum_<Routing::Scoring>(m, "Scoring")
+      .value("softmax", Routing::kSoftmax)
+      .value("sigmoid", Routing::kSigmoid)
+      .value("sqrt_softplus", Routing::kSqrtSoftplus);
+  nb::class_<Routing>(m, "Routing")
+      .def(nb::init<int, bool, Routing::Scoring, std::vector<float>, int, int>());
   m.def("packed_bytes", packed_bytes);
   m.def("pack", pack, "pool"_a, "matrix"_a, "values"_a, "scales"_a.none(), "minimums"_a.none());
   m.def("quantize_float32", quantize<float>);
@@ -179,17 +163,19 @@ void bind_program(nb::module_& m) {
         const size_t bytes = rows * round_up(width, kGroup) * sizeof(float);
         new (self) Tensor{bytes_of<float>(data, bytes), width, output_rows_only};
       });
-  nb::enum_<KvCache::Type>(m, "KvType")
-      .value("float32", KvCache::kFloat32)
-      .value("float16", KvCache::kFloat16)
-      .value("bfloat16", KvCache::kBFloat16)
-      .value("fp8", KvCache::kFloat8)
-      .value("int8", KvCache::kInt8);
-  nb::class_<KvCache>(m, "KvCache")
-      .def("__init__", [](KvCache* self, Array data, KvCache::Type type, int group, int blocks,
-                          int block_size) {
-        new (self) KvCache{bytes_of<void>(data, 0), type, group, blocks, block_size};
+  nb::enum_<Store::Type>(m, "KvType")
+      .value("float32", Store::kFloat32)
+      .value("float16", Store::kFloat16)
+      .value("bfloat16", Store::kBFloat16)
+      .value("fp8", Store::kFloat8)
+      .value("int8", Store::kInt8);
+  nb::class_<CacheMemory>(m, "CacheMemory")
+      .def(nb::init<int, int>())
+      .def("bind", [](CacheMemory& self, Array data, size_t block_bytes) {
+        self.data = bytes_of<std::byte>(data, self.num_blocks * block_bytes);
+        self.block_bytes = block_bytes;
       });
+  nb::class_<Store>(m, "Store").def(nb::init<const CacheMemory*, int, size_t, Store::Type>());
   nb::class_<AttentionShape>(m, "AttentionShape")
       .def(nb::init<int, int, int, int, float, std::vector<float>>());
   nb::enum_<Activation>(m, "Activation")
@@ -202,8 +188,8 @@ void bind_program(nb::module_& m) {
       .value("mean", Pooling::kMean)
       .value("max", Pooling::kMax);
   nb::class_<Projection>(m, "Projection")
-      .def(nb::init<Matrix, Tensor, bool, Activation>(), "matrix"_a, "out"_a, "gated"_a,
-           "activation"_a = Activation::kNone);
+      .def(nb::init<Matrix, Tensor, std::optional<Gating>, Activation>(), "matrix"_a, "out"_a,
+           "gating"_a.none(), "activation"_a = Activation::kNone);
   nb::class_<Sampler>(m, "Sampler")
       .def(nb::init<uint64_t, int, float, int, float, float, float, float, float,
                     std::vector<std::pair<int, float>>, int, std::vector<int>, int, int>(),
@@ -215,6 +201,8 @@ void bind_program(nb::module_& m) {
       .def("embed", recorder(embed_op))
       .def("rotation", recorder(rotation_op))
       .def("norm", recorder(norm_op))
+      .def("add", recorder(add_op))
+      .def("gated", recorder(gated_op))
       .def("output_rows", recorder(output_rows_op))
       .def("linear", recorder(linear_op), "x"_a, "norm"_a.none(), "projections"_a,
            "residual"_a.none(), "scale"_a)

@@ -2,18 +2,10 @@
 #include <algorithm>
 #include <numeric>
 
-#include "floats.h"
-#include "ops.h"
+#include "routing.h"
 
 namespace greenroom::ISA {
 namespace {
-
-// One row's use of one expert. `slot` is its place among all uses, ordered by expert.
-struct Choice {
-  int expert;
-  float weight;
-  int slot;
-};
 
 // The rows of one expert: slots first .. first + count.
 struct Batch {
@@ -23,22 +15,25 @@ struct Batch {
 
 class ExpertsOp : public Op {
  public:
-  ExpertsOp(Tensor x, Tensor router_logits, std::vector<Expert> experts, int top_k, Tensor residual,
-            float scale, Tensor out)
+  ExpertsOp(Tensor x, Tensor router_logits, std::vector<Expert> experts, Routing routing,
+            Gating gating, Tensor residual, float scale, Tensor out)
       : x_(x),
         logits_(router_logits),
         residual_(residual),
         out_(out),
         experts_(std::move(experts)),
-        top_k_(top_k),
+        routing_(routing),
+        gating_(gating),
+        top_k_(routing.top_k),
         scale_(scale) {}
 
   void run(Step& step) const override {
     const int rows = step.num_rows(x_), slots = rows * top_k_;
     if (rows == 0) return;
     std::vector<Choice> choices(slots);
-    step.pool.for_each(rows, kRowsPerTask,
-                       [&](int r) { route(logits_.row(r), &choices[r * top_k_]); });
+    step.pool.for_each(rows, kRowsPerTask, [&](int r) {
+      route(routing_, logits_.row(r), logits_.width, &choices[r * top_k_]);
+    });
     const std::vector<Batch> batches = group_by_expert(choices);
 
     const Expert& shape = experts_[0];
@@ -55,8 +50,8 @@ class ExpertsOp : public Op {
         std::copy_n(first, row_bytes, prepared + own[i].slot * row_bytes);
     });
     for_each_panel(step, batches, shape.gate, [&](const Batch& batch, int panel) {
-      multiply(batch.expert->gate, batch, prepared, hidden, panel, false);
-      multiply(batch.expert->up, batch, prepared, hidden, panel, true);
+      multiply(batch.expert->gate, batch, prepared, hidden, panel, nullptr);
+      multiply(batch.expert->up, batch, prepared, hidden, panel, &gating_);
     });
 
     prepared = step.scratch[0].get<std::byte>(slots * shape.down.input_row_bytes());
@@ -65,7 +60,7 @@ class ExpertsOp : public Op {
                                  prepared + slot * shape.down.input_row_bytes());
     });
     for_each_panel(step, batches, shape.down, [&](const Batch& batch, int panel) {
-      multiply(batch.expert->down, batch, prepared, results, panel, false);
+      multiply(batch.expert->down, batch, prepared, results, panel, nullptr);
     });
 
     step.pool.for_each(rows, kRowsPerTask,
@@ -75,25 +70,6 @@ class ExpertsOp : public Op {
  private:
   static Tensor temporary(Scratch& scratch, size_t rows, int width) {
     return {scratch.get<float>(rows * round_up(width, kGroup)), width, false};
-  }
-
-  // Picks the best experts, ties to the lowest, and leaves them in expert order.
-  void route(const float* logits, Choice* chosen) const {
-    const auto score = [&](int e) { return std::isnan(logits[e]) ? -kInfinity : logits[e]; };
-    thread_local std::vector<int> order;
-    order.resize(experts_.size());
-    std::iota(order.begin(), order.end(), 0);
-    std::partial_sort(order.begin(), order.begin() + top_k_, order.end(), [&](int a, int b) {
-      return score(a) > score(b) || (score(a) == score(b) && a < b);
-    });
-    const float best = score(order[0]);
-    std::sort(order.begin(), order.begin() + top_k_);
-    float total = 0;
-    for (int i = 0; i < top_k_; ++i) {
-      chosen[i] = {order[i], exp_nonpositive(score(order[i]) - best), 0};
-      total += chosen[i].weight;
-    }
-    for (int i = 0; i < top_k_; ++i) chosen[i].weight /= total;
   }
 
   std::vector<Batch> group_by_expert(std::vector<Choice>& choices) const {
@@ -116,10 +92,10 @@ class ExpertsOp : public Op {
   }
 
   static void multiply(const Matrix& matrix, const Batch& batch, const std::byte* prepared,
-                       const Tensor& out, int panel, bool gated) {
+                       const Tensor& out, int panel, const Gating* gating) {
     const std::byte* input = prepared + batch.first * matrix.input_row_bytes();
     matrix.format->multiply(
-        {&matrix, input, batch.count, out.row(batch.first), out.stride(), nullptr, 1, gated},
+        {&matrix, input, batch.count, out.row(batch.first), out.stride(), nullptr, 1, gating},
         panel);
   }
 
@@ -135,6 +111,8 @@ class ExpertsOp : public Op {
 
   Tensor x_, logits_, residual_, out_;
   std::vector<Expert> experts_;
+  Routing routing_;
+  Gating gating_;
   int top_k_;
   float scale_;
 };
@@ -142,9 +120,10 @@ class ExpertsOp : public Op {
 }  // namespace
 
 std::unique_ptr<Op> experts_op(Tensor x, Tensor router_logits, std::vector<Expert> experts,
-                               int top_k, Tensor residual, float scale, Tensor out) {
-  return std::make_unique<ExpertsOp>(x, router_logits, std::move(experts), top_k, residual, scale,
-                                     out);
+                               Routing routing, Gating gating, Tensor residual, float scale,
+                               Tensor out) {
+  return std::make_unique<ExpertsOp>(x, router_logits, std::move(experts), routing, gating,
+                                     residual, scale, out);
 }
 
 }  // namespace greenroom::ISA

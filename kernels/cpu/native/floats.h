@@ -139,11 +139,21 @@ INLINE Floats exp_nonpositive(Floats v) {
 
 INLINE float exp_nonpositive(float x) { return exp_nonpositive(splat(x)).part[0][0]; }
 
-// x * sigmoid(x)
-INLINE Floats silu(Floats v) {
-  const Floats decay = exp_nonpositive(splat(0.0f) - abs(v));
-  const Floats numerator = lanewise([](auto x, auto e) { return x < 0.0f ? x * e : x; }, v, decay);
-  return numerator / (splat(1.0f) + decay);
+// v * sigmoid(z)
+INLINE Floats times_sigmoid(Floats v, Floats z) {
+  const Floats decay = exp_nonpositive(splat(0.0f) - abs(z));
+  const auto shrink = [](auto x, auto sign, auto e) { return sign < 0.0f ? x * e : x; };
+  return lanewise(shrink, v, z, decay) / (splat(1.0f) + decay);
+}
+INLINE Floats silu(Floats v) { return times_sigmoid(v, v); }
+INLINE Floats sigmoid(Floats v) { return times_sigmoid(splat(1.0f), v); }
+
+// ln(1 + e^x) = max(x, 0) + 2 atanh(s), where s = e^-|x| / (2 + e^-|x|) is at most a third.
+INLINE Floats softplus(Floats v) {
+  const Floats decay = exp_nonpositive(splat(0.0f) - abs(v)), s = decay / (splat(2.0f) + decay);
+  Floats series = splat(2.0f / 13);
+  UNROLL for (int n = 11; n > 0; n -= 2) series = fma(series, s * s, splat(2.0f / n));
+  return fma(series, s, max(splat(0.0f), v));
 }
 
 // x * P(Z < x) for a standard normal Z. The tail beyond |x| is Abramowitz and Stegun's formula

@@ -26,7 +26,7 @@ class LinearOp : public Op {
         bytes_per_row_ += matrix.input_row_bytes();
       }
       input_offsets_.push_back(input->offset);
-      if (projections_[p].gated) continue;
+      if (projections_[p].gating) continue;
       for (int panel = 0; panel < matrix.panels(); ++panel) tasks_.push_back({p, panel});
     }
   }
@@ -39,12 +39,14 @@ class LinearOp : public Op {
     step.pool.for_each(tasks_.size(), [&](int t) {
       size_t p = tasks_[t].projection;
       do {
-        const auto& [matrix, out, gated, activation] = projections_[p];
-        const Product product{&matrix,      prepared + rows * input_offsets_[p],   rows,   out.data,
-                              out.stride(), residual_ ? residual_->data : nullptr, scale_, gated,
+        const auto& [matrix, out, gating, activation] = projections_[p];
+        const Product product{&matrix,      prepared + rows * input_offsets_[p],
+                              rows,         out.data,
+                              out.stride(), residual_ ? residual_->data : nullptr,
+                              scale_,       gating ? &*gating : nullptr,
                               activation};
         matrix.format->multiply(product, tasks_[t].panel);
-      } while (++p < projections_.size() && projections_[p].gated);
+      } while (++p < projections_.size() && projections_[p].gating);
     });
   }
 

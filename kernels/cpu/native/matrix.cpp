@@ -80,7 +80,8 @@ void finish(const Product& product, int first_row, int rows, int column,
       if (matrix.bias) y = y + load(matrix.bias + column + c);
       if (product.activation == Activation::kGelu) y = gelu(y);
       if (product.activation == Activation::kTanh) y = tanh(y);
-      y = y * (product.gated ? silu(load(product.out + at)) : splat(product.scale));
+      y = product.gating ? product.gating->apply(load(product.out + at), y)
+                         : y * splat(product.scale);
       store(product.out + at, product.residual ? load(product.residual + at) + y : y);
     }
   }

@@ -8,7 +8,7 @@
 #include <cstddef>
 #include <string_view>
 
-#include "simd.h"
+#include "floats.h"
 
 namespace greenroom::ISA {
 
@@ -41,7 +41,19 @@ struct Unpacked {
 // Each maps zero to zero, which keeps the padding of a row.
 enum class Activation { kNone, kGelu, kTanh };
 
-// out = residual + scale * y, or silu(out) * y when `gated`,
+// kernels/ops.py says what this computes.
+struct Gating {
+  float slope = 1, cubic = 0, limit = kInfinity, shift = 0;
+
+  INLINE Floats apply(Floats gate, Floats up) const {
+    if (slope == 1 && limit == kInfinity && cubic == 0 && shift == 0) return up * silu(gate);
+    gate = min(splat(limit), gate);
+    up = max(splat(-limit), min(splat(limit), up)) + splat(shift);
+    return up * times_sigmoid(gate, gate * fma(gate * gate, splat(cubic), splat(slope)));
+  }
+};
+
+// out = residual + scale * y, or gating(out, y) if there is one,
 // where y = activation(input x matrix + bias).
 struct Product {
   const Matrix* matrix;
@@ -51,7 +63,7 @@ struct Product {
   size_t stride;  // of `out` and `residual`
   const float* residual = nullptr;
   float scale = 1;
-  bool gated = false;
+  const Gating* gating = nullptr;
   Activation activation = Activation::kNone;
 };
 

@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "cache.h"
 #include "step.h"
 
 namespace greenroom::ISA {
@@ -16,16 +17,6 @@ struct Norm {
   void apply(const float* from, int count, float* to) const;
 };
 
-struct KvCache {
-  enum Type { kFloat32, kFloat16, kBFloat16, kFloat8, kInt8 };
-  // [page][kv head]: keys [dimension][16 tokens], then values [16 tokens][dimension]. In kInt8,
-  // each of the two is followed by its 16 scales.
-  void* data;
-  Type type;
-  int group;
-  int num_blocks, block_size;
-};
-
 struct AttentionShape {
   int heads, kv_heads, head_dim;
   int window;  // 0 for none
@@ -37,11 +28,20 @@ struct Expert {
   Matrix gate, up, down;
 };
 
+struct Routing {
+  enum Scoring { kSoftmax, kSigmoid, kSqrtSoftplus };
+  int top_k;
+  bool normalized;
+  Scoring scoring = kSoftmax;
+  std::vector<float> bias = {};  // one for each expert, or none
+  int groups = 1, top_groups = 1;
+};
+
 // Each projection writes `out`. A gated one multiplies into what the one before it wrote there.
 struct Projection {
   Matrix matrix;
   Tensor out;
-  bool gated;
+  std::optional<Gating> gating;
   Activation activation = Activation::kNone;
 };
 
@@ -50,14 +50,19 @@ enum class Pooling { kFirst, kLast, kMean, kMax };
 std::unique_ptr<Op> embed_op(Matrix table, float scale, Tensor out);
 std::unique_ptr<Op> rotation_op(std::vector<float> frequencies, float scale, Tensor out);
 std::unique_ptr<Op> norm_op(Tensor x, Norm norm, Tensor out);
+std::unique_ptr<Op> add_op(Tensor x, Tensor y, Tensor out);
+std::unique_ptr<Op> gated_op(Tensor x, Tensor gate, bool is_silu, Tensor out);
 std::unique_ptr<Op> output_rows_op(Tensor x, Tensor out);
 std::unique_ptr<Op> linear_op(Tensor x, std::optional<Norm> norm,
                               std::vector<Projection> projections, std::optional<Tensor> residual,
                               float scale);
+// A block of `cache` is [page][kv head]: keys [dimension][16 tokens], then values [16
+// tokens][dimension]. In kInt8, each of the two is followed by its 16 scales.
 std::unique_ptr<Op> attention_op(Tensor q, Tensor k, Tensor v, Tensor rotation,
-                                 AttentionShape shape, KvCache cache, Tensor out);
+                                 AttentionShape shape, Store cache, Tensor out);
 std::unique_ptr<Op> experts_op(Tensor x, Tensor router_logits, std::vector<Expert> experts,
-                               int top_k, Tensor residual, float scale, Tensor out);
+                               Routing routing, Gating gating, Tensor residual, float scale,
+                               Tensor out);
 
 // For encoders, whose spans are whole sequences with one output row each.
 std::unique_ptr<Op> embed_places_op(Tensor x, Matrix positions, int first_position, Matrix segments,

@@ -10,7 +10,8 @@ void Program::check(const Span& span) const {
   const Sampler& sampler = *span.sampler;
   const int known = span.tokens.size();
   if (span.start < 0 || span.count < 1 || span.count > known - span.start || span.outputs < 0 ||
-      span.outputs > span.count || sampler.prompt_length > known) {
+      span.outputs > span.count || span.guesses < 0 || span.guesses >= span.count ||
+      sampler.prompt_length > known) {
     throw std::out_of_range("a span reaches outside its sequence");
   }
   uint32_t highest = 0;

@@ -57,6 +57,27 @@ std::unique_ptr<Op> norm_op(Tensor x, Norm norm, Tensor out) {
   });
 }
 
+std::unique_ptr<Op> add_op(Tensor x, Tensor y, Tensor out) {
+  return make_op([=](Step& step) {
+    step.pool.for_each(step.num_rows(x), kRowsPerTask, [&](int r) {
+      for (size_t c = 0; c < out.stride(); c += kLanes) {
+        store(out.row(r) + c, load(x.row(r) + c) + load(y.row(r) + c));
+      }
+    });
+  });
+}
+
+std::unique_ptr<Op> gated_op(Tensor x, Tensor gate, bool is_silu, Tensor out) {
+  return make_op([=](Step& step) {
+    step.pool.for_each(step.num_rows(x), kRowsPerTask, [&](int r) {
+      for (size_t c = 0; c < out.stride(); c += kLanes) {
+        const Floats g = gate.width == 1 ? splat(*gate.row(r)) : load(gate.row(r) + c);
+        store(out.row(r) + c, load(x.row(r) + c) * (is_silu ? silu(g) : sigmoid(g)));
+      }
+    });
+  });
+}
+
 std::unique_ptr<Op> output_rows_op(Tensor x, Tensor out) {
   return make_op([=](Step& step) {
     for (size_t r = 0; r < step.output_rows.size(); ++r) {

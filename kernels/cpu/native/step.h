@@ -22,6 +22,7 @@ struct Span {
   const Sampler* sampler;               // null in an encoder
   std::span<const int32_t> masks = {};  // a grammar's, for the last positions, one after another
   int second_segment = INT_MAX;         // the position at which the second text of a pair begins
+  int guesses = 0;  // of its last positions. The next span may begin at any of them
   int first_row = 0;
 };
 

@@ -7,7 +7,7 @@ import pytest
 from greenroom.transport.actor import PeerDown, PeerUp
 from greenroom.transport.messages import Availability, Drained, Isolate, Leave, Pardon
 from support.cluster import POISON, Cluster, InventedWorker
-from support.invented import BLOCK, STOP
+from support.invented import BLOCK, PLAIN, STATE, STOP, WINDOWS
 
 FLEETS = [
     {"a": "both"},
@@ -26,6 +26,7 @@ def test_any_order_and_any_fault_give_the_plain_answers_and_leak_nothing(seed):
         seed,
         num_blocks=rng.choice([16, 24, 200]),
         slots=rng.choice([2, 6, 40]),
+        tails=[PLAIN, WINDOWS, STATE][seed % 3],
         routing={
             "disaggregate": rng.choice(["auto", "always", "always"]),
             "policy": rng.choice(["cache-aware", "cache-aware", "round-robin"]),

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from support.invented import STOP, Rig, next_token, plain_run
+from support.invented import PLAIN, STATE, STOP, WINDOWS, Rig, each_kind_of_cache, next_token, plain_run
 
 
 @pytest.mark.parametrize("seed", range(300))
@@ -14,6 +14,7 @@ def test_any_traffic_gives_the_plain_answers_and_leaks_nothing(seed, steps_in_fl
     rig = Rig(
         num_blocks=rng.choice([15, 20, 40, 200]),
         steps_in_flight=steps_in_flight,
+        tails=[PLAIN, WINDOWS, STATE][seed % 3],
         max_num_seqs=rng.randint(1, 8),
         max_num_batched_tokens=rng.choice([1, 3, 7, 16, 64]),
         enable_prefix_caching=rng.random() < 0.85,
@@ -66,8 +67,9 @@ def test_any_traffic_gives_the_plain_answers_and_leaks_nothing(seed, steps_in_fl
 
 @pytest.mark.parametrize("budget", [5, 16, 256])
 @pytest.mark.parametrize("steps_in_flight", [1, 2])
-def test_requests_that_arrive_together_compute_their_prefix_once(budget, steps_in_flight):
-    rig = Rig(steps_in_flight=steps_in_flight, max_num_batched_tokens=budget)
+@each_kind_of_cache
+def test_requests_that_arrive_together_compute_their_prefix_once(budget, steps_in_flight, tails):
+    rig = Rig(steps_in_flight=steps_in_flight, tails=tails, max_num_batched_tokens=budget)
     ids = [rig.submit([*range(40), own], max_tokens=1) for own in range(4)]
     rig.run()
     assert rig.model.rows_computed == 40 + 4

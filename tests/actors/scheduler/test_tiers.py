@@ -22,7 +22,7 @@ from greenroom.transport.messages import (
     Stored,
     Wanted,
 )
-from support.invented import BLOCK, Rig, plain_run
+from support.invented import BLOCK, PLAIN, STATE, WINDOWS, Rig, each_kind_of_cache, plain_run
 
 LAYOUT = BlockLayout("rows", "float16", BLOCK, (LayerLayout(1, 16, 256),))
 
@@ -70,7 +70,7 @@ class TieredRig(Rig):
                 self.answers.append(Wanted(number, self.held(chain)))
             case Store(_, number, links, slots):
                 for link, slot in zip(links, slots, strict=True):
-                    assert self.stored.setdefault(link.key, self.staging[slot]) == self.staging[slot]
+                    assert self.stored.setdefault(link.key, self.staging[slot])[-1] == self.staging[slot][-1]
                 self.answers.append(Stored(number))
             case FlushTiers():
                 self.answers.append(Drained())
@@ -100,6 +100,7 @@ def test_any_timing_and_any_failure_give_the_plain_answers_and_leak_nothing(seed
         slots,
         num_blocks=rng.choice([15, 20, 40]),
         steps_in_flight=1 + seed % 2,
+        tails=[PLAIN, WINDOWS, STATE][seed % 3],
         max_num_seqs=rng.randint(1, 5),
         max_num_batched_tokens=rng.choice([3, 16, 64]),
     )
@@ -145,20 +146,37 @@ def test_any_timing_and_any_failure_give_the_plain_answers_and_leak_nothing(seed
     assert rig.tiers.fetcher._slots.num_free + rig.tiers.saver._slots.num_free == slots
 
 
-def filled(prompt, max_tokens=9):
-    rig = TieredRig()
+def filled(prompt, max_tokens=9, tails=PLAIN):
+    rig = TieredRig(tails=tails)
     id = rig.submit(prompt, max_tokens)
     rig.run()
     return rig.stored, [*prompt, *rig.tokens[id]]
 
 
 @pytest.mark.parametrize("slots", [2, 64])
-def test_a_new_engine_computes_neither_the_prompt_nor_the_answer_again(slots):
-    stored, conversation = filled(range(40))
-    rig = TieredRig(slots, stored)
+@each_kind_of_cache
+def test_a_new_engine_computes_neither_the_prompt_nor_the_answer_again(slots, tails):
+    stored, conversation = filled(range(40), tails=tails)
+    rig = TieredRig(slots, stored, tails=tails)
     ids = [rig.submit(conversation, 1) for _ in range(3)]
     rig.run()
     assert [rig.cached[id] for id in ids] == [48] * 3 and rig.model.rows_computed == 3
+
+
+@pytest.mark.parametrize("tails", [WINDOWS, STATE])
+def test_tiers_get_the_tails_at_a_prompts_end_an_answers_end_and_a_branch(tails):
+    stored, conversation = filled(range(80), 40, tails)
+    assert len(stored) == 29 + 2 * sum(tails.lengths)
+
+    def cached(prompt):
+        rig = TieredRig(16, stored, tails=tails)
+        id = rig.submit(prompt, 1)
+        rig.run()
+        assert rig.tokens[id] == plain_run(rig.submits[id])
+        return rig.cached[id]
+
+    assert cached([*conversation[:90], 99]) == 76
+    assert [cached([*range(40), *[own] * 9]) for own in (98, 99)] == [0, 40]
 
 
 def test_another_scope_gets_nothing():

@@ -1,0 +1,52 @@
+"""Reads a Hugging Face `config.json`. Each family's function turns it into the fields of a ModelConfig."""
+
+from collections.abc import Callable
+
+import msgspec
+
+from greenroom.spec.errors import SetupError
+from greenroom.spec.families import bert, llama
+from greenroom.spec.families.shared import Json
+from greenroom.spec.model_config import ModelConfig
+
+ENCODER_FAMILIES = ("bert", "roberta", "xlm-roberta")
+FAMILIES: dict[str, Callable[[Json], Json]] = {  # by `model_type`
+    "llama": llama.llama,
+    "mistral": llama.mistral,
+    "qwen2": llama.qwen2,
+    "qwen3": llama.qwen3,
+    "granitemoe": llama.granite_moe,
+    "mixtral": llama.mixtral,
+    "qwen3_moe": llama.qwen3_moe,
+    **dict.fromkeys(ENCODER_FAMILIES, bert.bert),
+}
+
+
+def parse_model_config(raw: Json, source: str) -> ModelConfig:
+    family = raw.get("model_type")
+    if not isinstance(family, str) or family not in FAMILIES:
+        raise SetupError(
+            f"{source} has the architecture {family!r}, which Greenroom does not support.",
+            f"Use a model of one of these types: {', '.join(FAMILIES)}.",
+        )
+    try:
+        fields: Json = {"family": family} | FAMILIES[family](raw)
+        fields.setdefault("attention_multiplier", fields["head_dim"] ** -0.5)
+        config = msgspec.convert(msgspec.to_builtins(fields), ModelConfig)
+        _check(config)
+    except KeyError as error:
+        raise SetupError(f"{source} lacks the field {error}.", "Add it, or download it again.") from None
+    except (ValueError, TypeError, AttributeError, ZeroDivisionError) as error:
+        raise SetupError(f"{source} is not a usable model configuration: {error}.") from None
+    return config
+
+
+def _check(config: ModelConfig) -> None:
+    if config.num_attention_heads % config.num_key_value_heads:
+        raise ValueError("num_key_value_heads must divide num_attention_heads")
+    if config.head_dim % 2:
+        raise ValueError("head_dim must be even")
+    if len(config.windows) != config.num_hidden_layers:
+        raise ValueError("layer_types must have one entry for each layer")
+    if config.num_local_experts and not 0 < config.num_experts_per_tok <= config.num_local_experts:
+        raise ValueError("num_experts_per_tok must be between 1 and num_local_experts")
