@@ -8,11 +8,15 @@ vectors are the back end's own objects, which a model only passes on.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from greenroom.kernels.weights import Array
 from greenroom.spec.cache_shape import Store, attention_store
 from greenroom.spec.encoder_config import Pooling
+
+if TYPE_CHECKING:
+    from greenroom.kernels.latent_ops import LatentOps
+    from greenroom.kernels.recurrent_ops import RecurrentOps
 
 Tensor = Any
 Matrix = Any  # a linear map, with its bias if it has one
@@ -68,6 +72,12 @@ class Routing(NamedTuple):
 
 
 class Ops(Protocol):
+    @property
+    def latent(self) -> "LatentOps": ...
+
+    @property
+    def recurrent(self) -> "RecurrentOps": ...
+
     def embed(self, table: Matrix, scale: float = 1.0) -> Tensor:
         """scale * table[token], for each row's token."""
 
@@ -108,6 +118,7 @@ class Ops(Protocol):
     ) -> Tensor:
         """Rotates q and k, writes k and v to the cache, and attends causally to the cache.
 
+        A rotation that is narrower than a head turns its first channels.
         All rows are written before any is read, so a row may see blocks that another sequence
         fills in the same step. A head's sink is one more score in its softmax, with no value.
         """

@@ -57,6 +57,8 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
     moe_intermediate_size: Size | None = None
     norm_topk_prob: bool = True
     dense_layers: tuple[int, ...] = ()  # with an MLP, in a model of experts
+    rotary_dim: Size | None = None  # how many of a head's channels turn, if not all
+    norm_offset: float = 0.0  # added to the weights of RMS norms
     stores: tuple[Store, ...] = ()  # what its layers keep, unless that is every token's keys and values
     details: dict[str, Any] | None = None  # what only its family's own files read
 

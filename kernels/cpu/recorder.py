@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 
 from greenroom.kernels.backend import Capacity
+from greenroom.kernels.cpu.latent import LatentRecorder
 from greenroom.kernels.cpu.memory import Arena
+from greenroom.kernels.cpu.recurrent import RecurrentRecorder
 from greenroom.kernels.ops import SILU, Activation, AttentionLayer, Gate, GatedMlp, Gating, Routing
 from greenroom.kernels.placing import Places
 from greenroom.kernels.weights import GROUP, Array
@@ -59,6 +61,8 @@ class Recorder:
         self._arena = Arena()
         self._unused: dict[int, list[Array]] = defaultdict(list)
         self.borrowed: list[object] = []  # native ops hold bare pointers into these
+        self.latent = LatentRecorder(self)
+        self.recurrent = RecurrentRecorder(self)
 
     def embed(self, table: PackedMatrix, scale: float = 1.0) -> Symbol:
         out = self.new(table.inputs)
@@ -136,7 +140,7 @@ class Recorder:
         sinks: Array | None = None,
     ) -> Symbol:
         q, k, v = self.computed(q), self.computed(k), self.computed(v)
-        assert q.width == layer.heads * layer.head_dim and rotation.width == layer.head_dim
+        assert q.width == layer.heads * layer.head_dim and rotation.width <= layer.head_dim
         assert k.width == v.width == layer.kv_heads * layer.head_dim
         out = self.new(q.width)
         assert sinks is None or len(sinks) == layer.heads

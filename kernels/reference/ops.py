@@ -10,6 +10,8 @@ from torch.nn import functional
 from greenroom.kernels.backend import Span
 from greenroom.kernels.ops import SILU, Activation, AttentionLayer, Gate, GatedMlp, Gating, Routing
 from greenroom.kernels.reference.cache import ReferenceCache
+from greenroom.kernels.reference.latent import ReferenceLatentOps
+from greenroom.kernels.reference.recurrent import ReferenceRecurrentOps
 from greenroom.kernels.weights import Array
 from greenroom.spec.encoder_config import Pooling
 
@@ -35,6 +37,14 @@ class ReferenceOps:
         self.cache = cache
         self.tick = tick
         self.counts = [count for _, _, count, _ in spans]
+
+    @property
+    def latent(self) -> ReferenceLatentOps:
+        return ReferenceLatentOps(self)
+
+    @property
+    def recurrent(self) -> ReferenceRecurrentOps:
+        return ReferenceRecurrentOps(self)
 
     def embed(self, table: Linear, scale: float = 1.0) -> Tensor:
         ids = [
@@ -180,5 +190,5 @@ def _route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
 
 def _rotate(heads: Tensor, rotation: Tensor) -> Tensor:
     cos, sin = rotation[:, None].chunk(2, dim=-1)
-    first, second = heads.chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+    first, second, rest = heads.tensor_split([cos.shape[-1], rotation.shape[-1]], dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)

@@ -142,15 +142,16 @@ def _to_int8(values: Tile, scales: Tile) -> Tile:
 def _store_heads(
     slabs: Tile,
     tokens: Tile,
-    pairs: Tile,
+    channels: Tile,
+    gap: Tile,
     first: Tile,
     second: Tile,
     kept: Tile,
-    HALF: tl.constexpr,
+    live: Tile,
     BLOCK_SIZE: tl.constexpr,
     HEAD_STRIDE: tl.constexpr,
 ) -> None:
-    """Each row of `first` and `second` is half a head, and is zero past its end."""
+    """Each row of `first` and `second` is half a head, `gap` apart, and is zero where not live."""
     if slabs.dtype.element_ty == tl.int8:
         largest = tl.max(tl.maximum(tl.abs(first), tl.abs(second)), 1, keep_dims=True)
         # A scale is always finite, so that a weight of zero hides its token.
@@ -159,14 +160,14 @@ def _store_heads(
         first, second = _to_int8(first, scales), _to_int8(second, scales)
     elif slabs.dtype.element_ty == tl.uint8:
         first, second = to_fp8(first), to_fp8(second)
-    places, live = slabs + tokens * HEAD_STRIDE + pairs, kept & (pairs < HALF)
+    places = slabs + tokens * HEAD_STRIDE + channels
     tl.store(places, first, live)
-    tl.store(places + HALF, second, live)
+    tl.store(places + gap, second, live)
 
 
 @triton.jit
-def _rotated(heads: Tile, live: Tile, cos: Tile, sin: Tile, HALF: tl.constexpr) -> Tile:
-    first, second = tl.load(heads, live, 0.0).to(tl.float32), tl.load(heads + HALF, live, 0.0).to(tl.float32)
+def _rotated(heads: Tile, live: Tile, cos: Tile, sin: Tile, gap: Tile) -> Tile:
+    first, second = tl.load(heads, live, 0.0).to(tl.float32), tl.load(heads + gap, live, 0.0).to(tl.float32)
     return first * cos - second * sin, second * cos + first * sin
 
 
@@ -186,6 +187,7 @@ def _rotate_and_write_kernel(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
+    TURNING: tl.constexpr,
     ELEMENT: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     HEAD_STRIDE: tl.constexpr,
@@ -197,25 +199,29 @@ def _rotate_and_write_kernel(
     HALF: tl.constexpr = DIM // 2
     items, pairs, live = tile_places(num_heads, HALF, ROWS, COLUMNS)
     rows, heads = items // HEADS, items % HEADS
-    columns = heads * DIM + pairs
-    cos = tl.load(rotation + rows * DIM + pairs, live, 0.0)
-    sin = tl.load(rotation + rows * DIM + HALF + pairs, live, 0.0)
-    first, second = _rotated(q + rows * q_stride + columns, live, cos, sin, HALF)
-    tl.store(queries + items * DIM + pairs, first, live)
-    tl.store(queries + items * DIM + HALF + pairs, second, live)
+    channels, gap, turns = pairs, HALF, live
+    if TURNING < HALF:  # the channels after those that turn are paired up too, and turn by nothing
+        channels = tl.where(pairs < TURNING, pairs, pairs + TURNING)
+        gap, turns = tl.where(pairs < TURNING, TURNING, HALF - TURNING), live & (pairs < TURNING)
+    columns = heads * DIM + channels
+    cos = tl.load(rotation + rows * 2 * TURNING + pairs, turns, 1.0)
+    sin = tl.load(rotation + rows * 2 * TURNING + TURNING + pairs, turns, 0.0)
+    first, second = _rotated(q + rows * q_stride + columns, live, cos, sin, gap)
+    tl.store(queries + items * DIM + channels, first, live)
+    tl.store(queries + items * DIM + channels + gap, second, live)
 
     slot = tl.load(slots + rows, items < num_heads, -1).to(tl.int64)
     kept = (slot >= 0) & (heads < KV_HEADS)
     live &= kept
     keys = layer_memory(address, ELEMENT) + slot // BLOCK_SIZE * block_stride(address) + heads * SLAB_STRIDE
-    first, second = _rotated(k + rows * k_stride + columns, live, cos, sin, HALF)
-    _store_heads(keys, slot % BLOCK_SIZE, pairs, first, second, kept, HALF, BLOCK_SIZE, HEAD_STRIDE)
+    first, second = _rotated(k + rows * k_stride + columns, live, cos, sin, gap)
+    _store_heads(keys, slot % BLOCK_SIZE, channels, gap, first, second, kept, live, BLOCK_SIZE, HEAD_STRIDE)
     values, source = keys + KV_HEADS * SLAB_STRIDE, v + rows * v_stride + columns
     first, second = (
         tl.load(source, live, 0.0).to(tl.float32),
-        tl.load(source + HALF, live, 0.0).to(tl.float32),
+        tl.load(source + gap, live, 0.0).to(tl.float32),
     )
-    _store_heads(values, slot % BLOCK_SIZE, pairs, first, second, kept, HALF, BLOCK_SIZE, HEAD_STRIDE)
+    _store_heads(values, slot % BLOCK_SIZE, channels, gap, first, second, kept, live, BLOCK_SIZE, HEAD_STRIDE)
 
 
 def rotate_and_write(
@@ -238,6 +244,7 @@ def rotate_and_write(
         HEADS=layer.heads,
         KV_HEADS=layer.kv_heads,
         DIM=layer.head_dim,
+        TURNING=rotation.shape[1] // 2,
         ELEMENT=cache.element,
         BLOCK_SIZE=cache.block_size,
         HEAD_STRIDE=cache.head_stride,

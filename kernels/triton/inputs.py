@@ -5,6 +5,7 @@ tasks follow, packed, and are found through listings. Sending whole tables costs
 of which the step reads hundreds of kilobytes.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -48,6 +49,8 @@ class StepInputs:
         self._columns: list[Column] = []
         self._slots: dict[int, Column] = {}  # by cache group
         self._listings: dict[tuple[Attention, int], Column] = {}  # for each cache group that it reads
+        self._table_starts: dict[int, Column] = {}
+        self._by_row: dict[Callable[[list[Span]], Array], Column] = {}
         self._num_sent = 0
         self.num_rows, self.num_output_rows = self._column(1), self._column(1)
         self.tokens, self.positions = self._column(capacity.max_rows), self._column(capacity.max_rows)
@@ -63,6 +66,19 @@ class StepInputs:
         if group not in self._slots:
             self._slots[group] = self._column(self._capacity.max_rows, padding=-1)
         return self._slots[group]
+
+    def table_starts(self, group: int) -> Column:
+        """Where in `words` the block table of each row's sequence begins."""
+        if group not in self._table_starts:
+            self.slots(group)
+            self._table_starts[group] = self._column(self._capacity.max_rows, padding=-1)
+        return self._table_starts[group]
+
+    def by_row(self, describe: Callable[[list[Span]], Array], padding: int = 0) -> Column:
+        """A column that `describe` fills for each step, with one number for each row."""
+        if describe not in self._by_row:
+            self._by_row[describe] = self._column(self._capacity.max_rows, padding)
+        return self._by_row[describe]
 
     def listing(self, attention: Attention, group: int) -> Column:
         if (attention, group) not in self._listings:
@@ -129,6 +145,10 @@ class StepInputs:
             own_blocks = blocks[table_starts[owners] + positions // block_size]
             fill(self._slots[group], own_blocks * block_size + positions % block_size)
             places[group] = self._stage.put(blocks) + table_starts
+        for group, column in self._table_starts.items():
+            fill(column, places[group][owners])
+        for describe, column in self._by_row.items():
+            fill(column, describe(spans))
         tasks = {}
         for (attention, group), listing in self._listings.items():
             lists = attention.plan(Spans(first_rows, starts, counts, places[group]), rows == output_rows)

@@ -19,9 +19,11 @@ from greenroom.kernels.triton.cache import KvCache, rotate_and_write
 from greenroom.kernels.triton.device import Device
 from greenroom.kernels.triton.encoder_attention import bidirectional_attention
 from greenroom.kernels.triton.inputs import Column, Sizes, StepInputs
+from greenroom.kernels.triton.latent import LatentRecorder
 from greenroom.kernels.triton.matrices import Matrix, can_stack, stack, to_device
 from greenroom.kernels.triton.product import lookup, product
 from greenroom.kernels.triton.program import Launch
+from greenroom.kernels.triton.recurrent import RecurrentRecorder
 from greenroom.kernels.triton.symbols import Buffers, Normed, Sum, Symbol, Value
 from greenroom.kernels.weights import Array
 from greenroom.spec.encoder_config import Pooling
@@ -43,6 +45,8 @@ class Recorder:
         self.new = Buffers(device, capacity).new
         self._attentions: dict[AttentionLayer, Attention] = {}
         self._routes: dict[tuple[int, int], torch.Tensor] = {}
+        self.latent = LatentRecorder(self)
+        self.recurrent = RecurrentRecorder(self)
 
     def embed(self, table: Matrix, scale: float = 1.0) -> Symbol:
         return self._lookup(table, self.inputs.tokens, sampled=self.sampled, scale=scale)

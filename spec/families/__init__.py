@@ -5,7 +5,7 @@ from collections.abc import Callable
 import msgspec
 
 from greenroom.spec.errors import SetupError
-from greenroom.spec.families import bert, llama
+from greenroom.spec.families import bert, deepseek, hybrid, llama, minimax, sliding
 from greenroom.spec.families.shared import Json
 from greenroom.spec.model_config import ModelConfig
 
@@ -18,6 +18,10 @@ FAMILIES: dict[str, Callable[[Json], Json]] = {  # by `model_type`
     "granitemoe": llama.granite_moe,
     "mixtral": llama.mixtral,
     "qwen3_moe": llama.qwen3_moe,
+    **sliding.FAMILIES,
+    **deepseek.FAMILIES,
+    **hybrid.FAMILIES,
+    **minimax.FAMILIES,
     **dict.fromkeys(ENCODER_FAMILIES, bert.bert),
 }
 

@@ -19,6 +19,12 @@ _SHARED_FIELDS = (
 )
 
 
+def text_config(raw: Json) -> Json:
+    """That of the text model, also in a checkpoint that reads images."""
+    tied = {name: raw[name] for name in ["tie_word_embeddings"] if name in raw}
+    return dict(raw.get("text_config", raw)) | tied
+
+
 def shared_fields(raw: Json, activation: str = "silu") -> Json:
     """Of a ModelConfig, where they have their usual names."""
     if raw.get("hidden_act", activation) != activation:

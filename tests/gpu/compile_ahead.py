@@ -14,6 +14,7 @@ import sys
 import tempfile
 from array import array
 from importlib import import_module
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -26,6 +27,8 @@ from greenroom.kernels.backend import Capacity, SequenceState
 from greenroom.kernels.triton.backend import TritonBackend
 from greenroom.kernels.triton.interpreted import InterpretedDevice
 from greenroom.kernels.weights import CODE_FORMATS, NUMPY_TYPES, Dense, Quantized
+from greenroom.spec.cache_shape import shape_cache
+from greenroom.spec.families import parse_model_config
 from greenroom.spec.model_config import ModelConfig, RopeConfig
 from greenroom.spec.options import WorkerOptions
 from greenroom.spec.sampling import SamplingParams
@@ -64,6 +67,11 @@ SETUPS = {
     "fp8": (LLAMA_8B, "fp8", "bfloat16", "bfloat16", True),
     "fp4": (LLAMA_8B, "nvfp4", "bfloat16", "int8", True),
     "encoder": (BERT, "float32", "float32", "float32", False),
+}
+# A few layers of each family that has kernels of its own, at their real widths, as in a config.json.
+FAMILY_SETUPS = {
+    path.stem: (json.loads(path.read_text()), "bfloat16", "bfloat16", "bfloat16", True)
+    for path in sorted(Path(__file__).with_name("shapes").glob("*.json"))
 }
 # Not in the tests, for their time.
 MORE_SETUPS = {
@@ -115,25 +123,30 @@ class BlankWeights(Weights):
 def start(card, shape, format, dtype, kv_dtype, exact):
     backend = TritonBackend(card, exact)
     fixed = {"num_hidden_layers": 1, "max_position_embeddings": 8192, "attention_multiplier": 0.1}
-    config = ModelConfig(**shape, **fixed, rope=RopeConfig(), windows=(None,))
+    if "model_type" in shape:
+        config = parse_model_config(shape, "a shape")
+    else:
+        config = ModelConfig(**shape, **fixed, rope=RopeConfig(), windows=(None,))
     weights = BlankWeights(backend, format)
     if config.family == "bert":
         head = SimpleNamespace(
             layer_norm_eps=1e-5, type_vocab_size=2, first_position=0, scores=True, pooling="mean"
         )
-        return backend, backend.compile(
-            Bert(config, head, weights), Capacity(2048, 64, activation_dtype=dtype)
-        )
+        capacity = Capacity(2048, 64, activation_dtype=dtype)
+        return backend, backend.compile(Bert(config, head, weights), capacity), 1
     model = MODELS[config.family](config, weights)
-    executor = backend.compile(model, Capacity(2048, 256, 512, 16, kv_dtype, 128, 8192, dtype))
-    return backend, executor
+    cache = shape_cache(config.cache_stores, 16, kv_dtype)
+    capacity = Capacity(2048, 256, 512, cache.block_size, kv_dtype, 128, 8192, dtype, cache.group_of)
+    return backend, backend.compile(model, capacity), len(cache.groups)
 
 
-def run_steps(backend, executor):
+def run_steps(backend, executor, groups):
     """Of sizes that no warm-up had, with every sampling option."""
     decodes = executor.cache.block_bytes > 0
     params = SamplingParams(top_k=5, logprobs=2, repetition_penalty=1.2, logit_bias=((1, 2.0),), min_tokens=9)
-    state = SequenceState(array("i", [0] * 8000), [array("i", range(500))], backend.sampler(params, 7))
+    state = SequenceState(
+        array("i", [0] * 8000), [array("i", range(500))] * groups, backend.sampler(params, 7)
+    )
     for counts in ([1], [1] * 3, [5, 1, 9], [1] * 37, [17], [1, 333], [1531, 1, 1]):
         spans = [(state, 6001 * decodes, count, count if decodes and count < 10 else 1) for count in counts]
         executor.forward(spans)
@@ -195,8 +208,8 @@ def main(name, *setups):
 
     triton.JITFunction.run = compile_only
     late = []
-    for setup in setups or SETUPS:
-        running = start(card, *(SETUPS | MORE_SETUPS)[setup])
+    for setup in setups or SETUPS | FAMILY_SETUPS:
+        running = start(card, *(SETUPS | FAMILY_SETUPS | MORE_SETUPS)[setup])
         warm = set(compiled)
         run_steps(*running)
         late += [kernel.name for key, (kernel, _) in compiled.items() if key not in warm]

@@ -56,8 +56,10 @@ def write_tokenizer(folder: Path):
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
 
 
-def write_checkpoint(folder: Path, family="llama", dtype="float32", shard_size="1GB", **overrides):
-    """Returns the transformers model that was saved."""
+def write_checkpoint(
+    folder: Path, family="llama", dtype="float32", shard_size="1GB", adjust=None, **overrides
+):
+    """Returns the transformers model that was saved. `adjust` may change its weights and buffers first."""
     import torch
     import transformers
 
@@ -68,8 +70,13 @@ def write_checkpoint(folder: Path, family="llama", dtype="float32", shard_size="
         # The default leaves biases at zero and norms at one, which would hide their being ignored.
         for name, parameter in model.named_parameters():
             parameter.normal_(1.0 if "norm" in name else 0.0, 0.15)
-            parameter.copy_(parameter.to(getattr(torch, dtype)))
-    state = {name: tensor.to(getattr(torch, dtype)) for name, tensor in model.state_dict().items()}
+        if adjust:
+            adjust(model)
+        state = model.state_dict()
+        for name, tensor in state.items():
+            if tensor.is_floating_point():
+                state[name] = tensor.to(getattr(torch, dtype))
+                tensor.copy_(state[name])
     if config.tie_word_embeddings:
         del state["lm_head.weight"]
     model.save_pretrained(folder, state_dict=state, max_shard_size=shard_size)

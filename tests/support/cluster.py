@@ -82,7 +82,16 @@ class Cluster:
     """
 
     def __init__(
-        self, engines, seed=0, num_blocks=400, slots=16, routing=None, joiners=(), absent=(), tails=PLAIN, **batch
+        self,
+        engines,
+        seed=0,
+        num_blocks=400,
+        slots=16,
+        routing=None,
+        joiners=(),
+        absent=(),
+        tails=PLAIN,
+        **batch,
     ):
         self.tails = tails
         self.rng, self.num_blocks, self.slots, self.pull_failures = (

@@ -1,16 +1,13 @@
 """Every family against transformers, on both back ends."""
 
-import random
-
 import numpy as np
 import pytest
 
 from greenroom.kernels.cpu.backend import CpuBackend
 from greenroom.spec.errors import SetupError
-from support.checkpoints import VOCAB_SIZE, write_checkpoint
+from support.checkpoints import write_checkpoint
 from support.engine import Engine, oracle_logits
-
-TOKENS = random.Random(0).choices(range(VOCAB_SIZE), k=300)  # more than one attention segment
+from support.family_checks import TOKENS, check_logits
 
 
 def rope(**parameters):
@@ -50,10 +47,7 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_logits_match_transformers(case, tmp_path):
     family, overrides = CASES[case]
-    expected = oracle_logits(write_checkpoint(tmp_path, family, **overrides), TOKENS)
-    for backend, chunk in (("cpu", 100), ("cpu", 1), ("reference", 37)):
-        logits = Engine(tmp_path, backend=backend, kv_cache_dtype="float32").logits(TOKENS, chunk)
-        assert np.abs(logits - expected).max() < 1e-3, (backend, chunk)
+    check_logits(tmp_path, write_checkpoint(tmp_path, family, **overrides))
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])

@@ -8,10 +8,9 @@ from greenroom.kernels.cpu.backend import CpuBackend, instruction_sets
 from greenroom.kv.sizing import kv_bytes_per_token
 from greenroom.spec.checkpoint import read_checkpoint
 from greenroom.spec.options import BatchOptions
-from greenroom.spec.sampling import SamplingParams
-from greenroom.transport.messages import Submit
-from support.checkpoints import VOCAB_SIZE, write_checkpoint
+from support.checkpoints import write_checkpoint
 from support.engine import Engine
+from support.family_checks import ALONE, requests
 
 MODELS = {
     "llama": ("llama", {"dtype": "bfloat16"}, {}),
@@ -23,31 +22,6 @@ MODELS = {
     "llama-fp8-cache": ("llama", {}, {"kv_cache_dtype": "fp8"}),
     "mistral-int8-cache": ("mistral", {"sliding_window": 300}, {"kv_cache_dtype": "int8"}),
 }
-ALONE = BatchOptions(max_num_seqs=1, max_num_batched_tokens=1024, enable_prefix_caching=False)
-
-
-def requests(seed, count=10, longest=640, vocab_size=VOCAB_SIZE, new_tokens=40):
-    rng = random.Random(seed)
-    stem = rng.choices(range(vocab_size), k=longest)
-    return [
-        Submit(
-            id,
-            stem[: rng.randint(1, longest)] + rng.choices(range(vocab_size), k=rng.randint(0, 20)),
-            SamplingParams(
-                seed=rng.getrandbits(64),
-                temperature=rng.choice([0, 0.7, 1.3]),
-                top_k=rng.choice([0, 20]),
-                top_p=rng.choice([1.0, 0.9]),
-                repetition_penalty=rng.choice([1.0, 1.2]),
-                frequency_penalty=rng.choice([0.0, 0.5]),
-                logprobs=3,
-                prompt_logprobs=rng.choice([None, None, None, 1]),
-            ),
-            max_tokens=rng.randint(new_tokens // 2, new_tokens),
-            priority=rng.randint(0, 1),
-        )
-        for id in range(count)
-    ]
 
 
 @pytest.fixture(scope="module", params=MODELS)

@@ -36,13 +36,21 @@ class Weights:
         self._packed = packed
 
     def __contains__(self, name: str) -> bool:
-        return name in self._source
+        return self._stored_name(name) in self._source
 
-    def vector(self, name: str, size: int) -> Vector:
-        return self._backend.vector(self._read(name, (size,)).to_float32())
+    def array(self, name: str, shape: tuple[int, ...]) -> Array:
+        """In 32-bit floats, for a model to rearrange and give to `as_vector` or `derived`."""
+        return self._read(name, shape).to_float32()
+
+    def as_vector(self, values: Array) -> Vector:
+        return self._backend.vector(np.ascontiguousarray(values, np.float32).reshape(-1))
+
+    def vector(self, name: str, size: int, offset: float = 0.0) -> Vector:
+        values = self.array(name, (size,))
+        return self.as_vector(values + offset if offset else values)
 
     def constant(self, value: float, size: int) -> Vector:
-        return self._backend.vector(np.full(size, value, np.float32))
+        return self.as_vector(np.full(size, value))
 
     def matrix(
         self, layer: str, outputs: int, inputs: int, *, bias: bool = False, exact: bool = False
@@ -66,6 +74,24 @@ class Weights:
 
         return [self._place(f"{name}[{index}]", partial(load, index)) for index in indices]
 
+    def derived(
+        self, name: str, shape: tuple[int, ...], parts: dict[str, Callable[[Array], Array]]
+    ) -> list[Matrix]:
+        """Matrices that each function cuts or turns out of one tensor. Their labels must differ."""
+        whole = cache(lambda: self._read(name, shape))
+        values = cache(lambda: whole().to_float32())
+
+        def load(make: Callable[[Array], Array]) -> Weight:
+            part = Dense("float32", np.ascontiguousarray(make(values())))
+            return self._convert(part.convert(whole().format if isinstance(whole(), Dense) else "bfloat16"))
+
+        return [self._place(f"{name}:{label}", partial(load, make)) for label, make in parts.items()]
+
+    def _stored_name(self, name: str) -> str:
+        """A checkpoint that also reads images keeps its text model under a longer name."""
+        names = (name, f"language_model.{name}", name.replace("model.", "model.language_model.", 1))
+        return next((each for each in names if each in self._source), name)
+
     def _place(self, key: str, load: Callable[[], Weight], bias: Array | None = None) -> Matrix:
         if self._packer is None:
             return self._backend.matrix(load(), bias)
@@ -75,9 +101,9 @@ class Weights:
 
     def _read(self, name: str, shape: tuple[int, ...]) -> Weight:
         cure = "Check that the weights and the configuration belong to the same model."
-        if name not in self._source:
+        if name not in self:
             raise SetupError(f"The checkpoint lacks the tensor {name}.", cure)
-        weight = self._source.read(name)
+        weight = self._source.read(self._stored_name(name))
         if weight.shape != shape:
             raise SetupError(f"The tensor {name} has the shape {weight.shape}, not {shape}.", cure)
         return weight

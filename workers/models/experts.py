@@ -16,7 +16,7 @@ _STACKED = (
 )
 
 
-def _read_experts(weights: Weights, block: str, count: int, hidden: int, inner: int) -> list[GatedMlp]:
+def read_experts(weights: Weights, block: str, count: int, hidden: int, inner: int) -> list[GatedMlp]:
     stacked = next((names for names in _STACKED if f"{block}.{names[0]}" in weights), None)
     if stacked is None:
         gate, up, down = _SEPARATE[f"{block}.experts.0.w1.weight" in weights]
@@ -44,7 +44,7 @@ class Experts:
         block, router = next((place for place in places if ".".join(place) in weights), places[0])
         self.norm = RmsNorm(config, weights, f"{layer}.post_attention_layernorm")
         self.router = weights.exact_matrix(f"{block}.{router}", count, hidden)
-        self.experts = _read_experts(weights, block, count, hidden, config.expert_size)
+        self.experts = read_experts(weights, block, count, hidden, config.expert_size)
         self.routing = Routing(config.num_experts_per_tok, config.norm_topk_prob)
         self.residual_scale = config.residual_multiplier
 

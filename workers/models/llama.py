@@ -12,7 +12,7 @@ Block = Callable[[Ops, Tensor], Tensor]
 
 class RmsNorm:
     def __init__(self, config: ModelConfig, weights: Weights, name: str, size: int | None = None) -> None:
-        self.weight = weights.vector(f"{name}.weight", size or config.hidden_size)
+        self.weight = weights.vector(f"{name}.weight", size or config.hidden_size, config.norm_offset)
         self.epsilon = config.rms_norm_eps
 
     def __call__(self, ops: Ops, x: Tensor) -> Tensor:

@@ -69,14 +69,16 @@ class AttentionOp : public Op {
   }
   size_t values_offset() const { return page_length<T>(padded_dim_); }
 
-  // Channel i turns with channel i + dim / 2.
+  // Of the first channels, as many as the rotation is wide, each turns with the one half as many
+  // on.
   void rotate(const float* __restrict head, int row, float scale, float* __restrict to) const {
-    const int half = dim_ / 2;
+    const int half = rotation_.width / 2;
     const float *cos = rotation_.row(row), *sin = cos + half;
     for (int i = 0; i < half; ++i) {
       to[i] = (head[i] * cos[i] - head[half + i] * sin[i]) * scale;
       to[half + i] = (head[half + i] * cos[i] + head[i] * sin[i]) * scale;
     }
+    for (int i = 2 * half; i < dim_; ++i) to[i] = head[i] * scale;
   }
 
   void write_row(const Row& row, int r) const {

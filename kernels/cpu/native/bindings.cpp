@@ -196,8 +196,8 @@ void bind_program(nb::module_& m) {
            "noise_key"_a, "prompt_length"_a, "temperature"_a, "top_k"_a, "top_p"_a, "min_p"_a,
            "repetition_penalty"_a, "presence_penalty"_a, "frequency_penalty"_a, "logit_bias"_a,
            "min_tokens"_a, "stop_token_ids"_a, "logprobs"_a, "prompt_logprobs"_a);
-  nb::class_<Program>(m, "Program")
-      .def(nb::init<ThreadPool&, int, int>(), nb::keep_alive<1, 2>())
+  nb::class_<Program> program(m, "Program");
+  program.def(nb::init<ThreadPool&, int, int>(), nb::keep_alive<1, 2>())
       .def("embed", recorder(embed_op))
       .def("rotation", recorder(rotation_op))
       .def("norm", recorder(norm_op))
@@ -215,6 +215,8 @@ void bind_program(nb::module_& m) {
       .def("encode", encode)
       .def("set_logits", &Program::set_logits)
       .def("run", run);
+  bind_latent(m, program);
+  bind_recurrent(m, program);
 }
 
 }  // namespace

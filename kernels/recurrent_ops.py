@@ -1,0 +1,6 @@
+"""PLACEHOLDER"""
+
+from typing import Protocol
+
+
+class RecurrentOps(Protocol): ...
