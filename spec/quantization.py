@@ -136,6 +136,7 @@ _PARSERS: dict[str, Callable[[object], Quantization]] = {
     "gptq": _gptq,
     "compressed-tensors": _compressed_tensors,
     "fp8": _fp8,
+    "mxfp4": lambda raw: Quantization("mxfp4"),  # of gpt-oss's experts
 }
 
 
