@@ -89,7 +89,7 @@ def _combine_kernel(
             if GATING[2] < float("inf"):
                 values = tl.minimum(values, GATING[2])
                 others = tl.minimum(tl.maximum(others, -GATING[2]), GATING[2])
-            steepness = GATING[0] + GATING[1] * values * values if GATING[1] else GATING[0]
+            steepness = GATING[0] + GATING[1] * values * values if GATING[1] != 0 else GATING[0]
             values = values / (1 + tl.exp(-values * steepness)) * (others + GATING[3])
         elif FUNCTION == "sigmoid":
             values /= 1 + tl.exp(-others)
