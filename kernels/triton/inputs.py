@@ -52,6 +52,7 @@ class StepInputs:
         self._table_starts: dict[int, Column] = {}
         self._by_row: dict[Callable[[list[Span]], Array], Column] = {}
         self._num_sent = 0
+        self.most_spans = capacity.max_sequences or capacity.max_rows
         self.num_rows, self.num_output_rows = self._column(1), self._column(1)
         self.tokens, self.positions = self._column(capacity.max_rows), self._column(capacity.max_rows)
         self.output_rows = self._column(capacity.max_output_rows)
@@ -75,7 +76,7 @@ class StepInputs:
         return self._table_starts[group]
 
     def by_row(self, describe: Callable[[list[Span]], Array], padding: int = 0) -> Column:
-        """A column that `describe` fills for each step, with one number for each row."""
+        """A column that `describe` fills for each step, with one number for each row, or for each span."""
         if describe not in self._by_row:
             self._by_row[describe] = self._column(self._capacity.max_rows, padding)
         return self._by_row[describe]
@@ -96,7 +97,7 @@ class StepInputs:
                 if capacity.max_length
                 else capacity.num_blocks
             )
-            size += len(self._slots) * (capacity.max_sequences or capacity.max_rows) * blocks
+            size += len(self._slots) * self.most_spans * blocks
         self._stage = Stage(self._device, size, STEPS_IN_FLIGHT)
         self.words = self._stage.words
         for column in self._columns:
