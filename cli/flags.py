@@ -92,7 +92,7 @@ def add_loading_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add = parser.add_argument_group("device").add_argument
     add("--device", type=device, help="cpu, cuda or cuda:N (default: a GPU, if there is one)")
-    add("--backend", metavar="NAME", help="cpu, triton or reference (default: by the device)")
+    add("--backend", metavar="NAME", help="cpu, triton, reference or transformers (default: what fits)")
     add("--threads", type=integer(1, 1024), metavar="N", help="for each engine (default: its share of cores)")
     for flag, meaning in (
         ("--exact", "the same answer bit for bit on a GPU too, at a cost in speed"),

@@ -4,6 +4,8 @@ import contextlib
 import logging
 import os
 import re
+import subprocess
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,6 +13,7 @@ from greenroom.spec.checkpoint import Checkpoint, read_checkpoint, read_model_co
 from greenroom.spec.encoder_config import encoder_file_names, read_encoder_config
 from greenroom.spec.errors import SetupError
 from greenroom.spec.families import ENCODER_FAMILIES
+from greenroom.spec.families.foreign import TRANSFORMERS
 from greenroom.spec.gguf_checkpoint import read_gguf_checkpoint
 from greenroom.spec.gguf_header import part_names
 from greenroom.spec.safetensors_index import INDEX_FILE, weight_file_names
@@ -30,13 +33,16 @@ _SMALL_FILES = [
 ]
 
 
-def find_checkpoint(model: str, revision: str | None = None) -> Checkpoint:
+def find_checkpoint(model: str, revision: str | None = None, backend: str | None = None) -> Checkpoint:
+    """The transformers back end, if it is named, also takes settings that a built-in family refuses."""
     path = Path(model).expanduser()
     if os.path.exists(path):  # noqa: PTH110 (pathlib raises on a name that is too long)
         if revision:
             raise SetupError(f"{model} is on this machine, so it has no revisions.", "Leave out --revision.")
+        if path.is_dir():
+            return read_checkpoint(path.resolve(), backend)
         # A file's links are not followed: the parts of a split model find each other by name.
-        return read_checkpoint(path.resolve()) if path.is_dir() else read_gguf_checkpoint(path.absolute())
+        return read_gguf_checkpoint(path.absolute())
     repo, colon, file = model.partition(":")
     if not _HUB_ID.fullmatch(repo) or (repo.endswith(".gguf") and not colon):
         raise SetupError(
@@ -45,8 +51,8 @@ def find_checkpoint(model: str, revision: str | None = None) -> Checkpoint:
             "or ID:FILE.gguf.",
         )
     with _hub_errors(repo):
-        path = _gguf_file(repo, file, revision) if colon else _folder(repo, revision)
-    return read_gguf_checkpoint(path) if colon else read_checkpoint(path)
+        path = _gguf_file(repo, file, revision) if colon else _folder(repo, revision, backend)
+    return read_gguf_checkpoint(path) if colon else read_checkpoint(path, backend)
 
 
 def _gguf_file(repo: str, file: str, revision: str | None) -> Path:
@@ -67,11 +73,11 @@ def _gguf_file(repo: str, file: str, revision: str | None) -> Path:
     return Path(paths[0])
 
 
-def _folder(model: str, revision: str | None) -> Path:
-    return _cached(model, revision) or _download(model, revision)
+def _folder(model: str, revision: str | None, backend: str | None) -> Path:
+    return _cached(model, revision, backend) or _download(model, revision, backend)
 
 
-def _cached(model: str, revision: str | None) -> Path | None:
+def _cached(model: str, revision: str | None, backend: str | None) -> Path | None:
     """A model that is already here starts without a word to the network."""
     from huggingface_hub import try_to_load_from_cache  # slow to import, and a folder does not need it
 
@@ -84,23 +90,35 @@ def _cached(model: str, revision: str | None) -> Path | None:
         return None
     # Another library may have fetched the weights alone, and without these the pooling would be a guess.
     # The cache also remembers the files that a repository lacks.
-    described = encoder_file_names(folder) if read_model_config(folder).family in ENCODER_FAMILIES else []
+    is_encoder = read_model_config(folder, backend).family in ENCODER_FAMILIES
+    described = encoder_file_names(folder) if is_encoder else []
     known = all(try_to_load_from_cache(model, name, revision=revision) is not None for name in described)
     return folder if known else None
 
 
-def _download(model: str, revision: str | None) -> Path:
+def _download(model: str, revision: str | None, backend: str | None) -> Path:
     from huggingface_hub import hf_hub_download, snapshot_download
 
     log.info("Downloading %s", model)
     folder = Path(hf_hub_download(model, "config.json", revision=revision)).parent
-    config = read_model_config(folder)  # an unsupported model is refused before its weights are fetched
+    # An unsupported model is refused before its weights are fetched.
+    config = read_model_config(folder, backend)
+    if config.family == TRANSFORMERS:
+        _ask_transformers(folder)
     snapshot_download(model, revision=revision, allow_patterns=_SMALL_FILES)
     if config.family in ENCODER_FAMILIES:
         _download_encoder_files(model, revision, folder)
         read_encoder_config(folder, config)
     snapshot_download(model, revision=revision, allow_patterns=weight_file_names(folder))
     return folder
+
+
+def _ask_transformers(folder: Path) -> None:
+    """In a process of its own, so that the launcher holds neither it nor torch."""
+    command = [sys.executable, "-P", "-m", "greenroom.kernels.transformers.vetting", str(folder)]
+    asked = subprocess.run(command, capture_output=True, text=True, check=False)
+    if asked.returncode and (refusal := asked.stdout.strip()):  # the worker will report any other failure
+        raise SetupError(refusal)
 
 
 def _download_encoder_files(model: str, revision: str | None, folder: Path) -> None:

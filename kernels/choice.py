@@ -6,6 +6,7 @@ from pkgutil import resolve_name
 
 from greenroom.kernels.backend import Backend, BackendUnavailableError
 from greenroom.spec.errors import SetupError, suggest
+from greenroom.spec.families.foreign import TRANSFORMERS
 from greenroom.spec.machine import may_have_gpu
 from greenroom.spec.options import WorkerOptions
 
@@ -61,7 +62,9 @@ def open_backend(name: str | None, threads: int) -> Backend:
             point.name: point.value for point in metadata.entry_points(group=ENTRY_POINT_GROUP)
         }
     if name not in targets:
-        raise SetupError(f"There is no back end named {name!r}.", suggest(name, [*targets, TRITON]))
+        raise SetupError(
+            f"There is no back end named {name!r}.", suggest(name, [*targets, TRITON, TRANSFORMERS])
+        )
     backend: Backend = resolve_name(targets[name])(threads)
     return backend
 

@@ -39,7 +39,7 @@ class Checkpoint(msgspec.Struct, frozen=True):
     encoder: EncoderConfig | None = None  # with the other tasks
 
 
-def read_model_config(folder: Path) -> ModelConfig:
+def read_model_config(folder: Path, backend: str | None = None) -> ModelConfig:
     path = folder / "config.json"
     if not path.exists():
         raise SetupError(f"{folder} has no config.json.", "Name a folder that holds a Hugging Face model.")
@@ -50,11 +50,11 @@ def read_model_config(folder: Path) -> ModelConfig:
             f"{path} describes an encoder that is stored quantised, which is not supported.",
             "Use its original weights, with --quantization if you like.",
         )
-    return parse_model_config(raw, str(path))
+    return parse_model_config(raw, str(path), backend)
 
 
-def read_checkpoint(folder: Path) -> Checkpoint:
-    config = read_model_config(folder)
+def read_checkpoint(folder: Path, backend: str | None = None) -> Checkpoint:
+    config = read_model_config(folder, backend)
     if config.family in ENCODER_FAMILIES:
         encoder = read_encoder_config(folder, config)
         task: Task = "score" if encoder.scores else "embed"

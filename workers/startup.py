@@ -28,6 +28,7 @@ from greenroom.spec.errors import SetupError
 from greenroom.spec.machine import free_memory, usable_cores
 from greenroom.spec.options import CPU_STEP_TOKENS, GPU_STEP_TOKENS, BatchOptions, WorkerOptions
 from greenroom.transport.messages import CacheInfo
+from greenroom.workers.fallback import needs_transformers, start_transformers
 from greenroom.workers.loading.loader import Loader
 from greenroom.workers.loading.weights import Weights
 from greenroom.workers.models import MODELS
@@ -40,6 +41,8 @@ log = logging.getLogger(__name__)
 def start_runner(
     checkpoint: Checkpoint, options: WorkerOptions, batch: BatchOptions, backend: Backend | None = None
 ) -> tuple[Runner, CacheInfo]:
+    if needs_transformers(checkpoint, options):
+        return start_transformers(checkpoint, options, batch)
     began, config = time.perf_counter(), checkpoint.config
     max_length = wanted_length(config, options)
     backend, loader, batch = _open(checkpoint, options, batch, backend)
@@ -80,6 +83,8 @@ def start_encoder(
 ) -> tuple[Backend, Executor, CacheInfo]:
     began, config, encoder = time.perf_counter(), checkpoint.config, checkpoint.encoder
     assert encoder is not None
+    if needs_transformers(checkpoint, options):
+        raise SetupError("The transformers back end runs no encoders.", "Leave out --backend.")
     max_model_len = options.max_model_len or encoder.max_seq_length
     if max_model_len > (limit := config.max_position_embeddings - encoder.first_position):
         raise SetupError(

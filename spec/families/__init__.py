@@ -5,7 +5,7 @@ from collections.abc import Callable
 import msgspec
 
 from greenroom.spec.errors import SetupError
-from greenroom.spec.families import bert, deepseek, hybrid, llama, minimax, sliding
+from greenroom.spec.families import bert, deepseek, foreign, hybrid, llama, minimax, sliding
 from greenroom.spec.families.shared import Json
 from greenroom.spec.model_config import ModelConfig
 
@@ -26,23 +26,33 @@ FAMILIES: dict[str, Callable[[Json], Json]] = {  # by `model_type`
 }
 
 
-def parse_model_config(raw: Json, source: str) -> ModelConfig:
+def parse_model_config(raw: Json, source: str, backend: str | None = None) -> ModelConfig:
     family = raw.get("model_type")
-    if not isinstance(family, str) or family not in FAMILIES:
-        raise SetupError(
-            f"{source} has the architecture {family!r}, which Greenroom does not support.",
-            f"Use a model of one of these types: {', '.join(FAMILIES)}.",
-        )
+    if not isinstance(family, str):
+        raise _unsupported(source, family, "model_type must be a name")
+    is_foreign = family not in FAMILIES or backend == foreign.TRANSFORMERS
     try:
-        fields: Json = {"family": family} | FAMILIES[family](raw)
+        if is_foreign:
+            if obstacle := foreign.obstacle(raw):
+                raise _unsupported(source, family, obstacle)
+            foreign.require_transformers(f"The architecture {family!r} of {source}")
+        fields: Json = {"family": family} | (foreign.foreign if is_foreign else FAMILIES[family])(raw)
         fields.setdefault("attention_multiplier", fields["head_dim"] ** -0.5)
         config = msgspec.convert(msgspec.to_builtins(fields), ModelConfig)
-        _check(config)
+        if not is_foreign:
+            _check(config)
     except KeyError as error:
         raise SetupError(f"{source} lacks the field {error}.", "Add it, or download it again.") from None
     except (ValueError, TypeError, AttributeError, ZeroDivisionError) as error:
         raise SetupError(f"{source} is not a usable model configuration: {error}.") from None
     return config
+
+
+def _unsupported(source: str, family: object, reason: str) -> SetupError:
+    return SetupError(
+        f"{source} has the architecture {family!r}, which Greenroom cannot serve: {reason}.",
+        f"Use a decoder with attention that transformers knows, or one of: {', '.join(FAMILIES)}.",
+    )
 
 
 def _check(config: ModelConfig) -> None:

@@ -65,9 +65,10 @@ def test_a_wrong_model_id(tmp_path):
 
 
 def test_an_unsupported_architecture(model):
-    edit_config(model, model_type="t5", architectures=["T5ForConditionalGeneration"])
+    edit_config(model, model_type="t5", is_encoder_decoder=True)
     message = refusal(model)
     assert "'t5'" in message
+    assert "encoder-decoder" in message
     assert "llama" in message
 
 
