@@ -37,11 +37,11 @@ def run(arguments: argparse.Namespace) -> None:
     from greenroom.workers.scoring import Scorer, score_chunk
 
     text, context = read_text(arguments.text).removesuffix("\n"), arguments.context
-    checkpoint = language_model(arguments.model, arguments.revision)
+    checkpoint = language_model(arguments.model, arguments.revision, arguments.backend)
     chunks = split_chunks(checkpoint, text, context)[: arguments.chunks]
     base = None
     if arguments.against:
-        other = language_model(arguments.against)
+        other = language_model(arguments.against, backend=arguments.backend)
         same_size = other.config.vocab_size == checkpoint.config.vocab_size
         if not same_size or split_chunks(other, text, context)[: arguments.chunks] != chunks:
             raise SetupError(
@@ -66,8 +66,8 @@ def run(arguments: argparse.Namespace) -> None:
         write_json(arguments.json, {"settings": settings, **result})
 
 
-def language_model(model: str, revision: str | None = None) -> Checkpoint:
-    checkpoint = find_checkpoint(model, revision)
+def language_model(model: str, revision: str | None = None, backend: str | None = None) -> Checkpoint:
+    checkpoint = find_checkpoint(model, revision, backend)
     if checkpoint.task != "generate":
         raise SetupError(
             f"{model} is an encoder: it predicts no next token, so it has no perplexity.",

@@ -175,7 +175,7 @@ def _check_names(models: dict[str, argparse.Namespace]) -> None:
 
 def served_model(flags: argparse.Namespace, for_generation: str | None) -> ServedModel:
     """May download it. `for_generation` is a part of its topology that no encoder can use."""
-    checkpoint = find_checkpoint(flags.model, flags.revision)
+    checkpoint = find_checkpoint(flags.model, flags.revision, flags.backend)
     if checkpoint.task != "generate":
         idle = for_generation or (
             "--speculative"

@@ -59,4 +59,5 @@ def _divide_cores(topology: Topology, workers: dict[str, WorkerOptions]) -> dict
 
 
 def _likely_device(worker: WorkerOptions) -> str:
-    return worker.device or ("cuda:0" if worker.backend in (None, "triton") and may_have_gpu() else "cpu")
+    takes_gpu = worker.backend in (None, "triton", "transformers")
+    return worker.device or ("cuda:0" if takes_gpu and may_have_gpu() else "cpu")

@@ -8,7 +8,7 @@ import torch
 from greenroom.kernels.backend import Capacity, Forward, Span, WholeSequence, whole_spans
 from greenroom.kernels.reference.cache import ReferenceCache
 from greenroom.kernels.reference.ops import Linear, ReferenceOps
-from greenroom.kernels.reference.sampler import ReferenceSampler
+from greenroom.kernels.reference.sampler import ReferenceSampler, sample_spans
 from greenroom.kernels.weights import GROUP, Array, Dense, Quantized, Weight
 from greenroom.spec.block_layout import KV_BYTES
 from greenroom.spec.sampling import SamplingParams, TokenScores
@@ -24,18 +24,7 @@ class ReferenceExecutor:
     @torch.inference_mode()
     def run(self, spans: list[Span]) -> tuple[list[int], dict[int, TokenScores]]:
         self._logits = self._forward(ReferenceOps(spans, self._cache, self._tick))
-        tokens: list[int] = []
-        scores = {}
-        for state, start, count, outputs in spans:
-            for position in range(start + count - outputs, start + count):
-                self._tick()
-                from_end = start + count - position
-                mask = None if state.masks is None or from_end > len(state.masks) else state.masks[-from_end]
-                token, score = state.sampler.next(self._logits[len(tokens)], state.tokens, position, mask)
-                if score is not None:
-                    scores[len(tokens)] = score
-                tokens.append(token)
-        return tokens, scores
+        return sample_spans(self._logits, spans, self._tick)
 
     @torch.inference_mode()
     def encode(self, sequences: list[WholeSequence]) -> Array:

@@ -1,11 +1,12 @@
 """Choosing a token, written for clarity: it sorts the whole vocabulary."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
+from greenroom.kernels.backend import Span
 from greenroom.kernels.noise import gumbel_noise, noise_key
 from greenroom.kernels.weights import Array
 from greenroom.spec.sampling import SamplingParams, TokenScores
@@ -62,6 +63,24 @@ class ReferenceSampler:
         perturbed = torch.full_like(noise, -torch.inf)
         perturbed[ids] = weights.log() + noise[ids]
         return int(perturbed.argmax())
+
+
+def sample_spans(
+    logits: torch.Tensor, spans: list[Span], tick: Callable[[], None]
+) -> tuple[list[int], dict[int, TokenScores]]:
+    """`logits` has the spans' output rows, in order."""
+    tokens: list[int] = []
+    scores = {}
+    for state, start, count, outputs in spans:
+        for position in range(start + count - outputs, start + count):
+            tick()
+            from_end = start + count - position
+            mask = None if state.masks is None or from_end > len(state.masks) else state.masks[-from_end]
+            token, score = state.sampler.next(logits[len(tokens)], state.tokens, position, mask)
+            if score is not None:
+                scores[len(tokens)] = score
+            tokens.append(token)
+    return tokens, scores
 
 
 def _score(logits: torch.Tensor, token: int, alternatives: int) -> TokenScores:

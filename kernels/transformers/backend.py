@@ -9,6 +9,7 @@ import transformers
 
 from greenroom.kernels.backend import BackendUnavailableError, Capacity, Span, WholeSequence
 from greenroom.kernels.reference.backend import ReferenceBackend
+from greenroom.kernels.reference.sampler import sample_spans
 from greenroom.kernels.transformers.attention import StepAttention
 from greenroom.kernels.transformers.cache import PagedCache
 from greenroom.kernels.transformers.model import Model
@@ -36,18 +37,7 @@ class TransformersExecutor:
     @torch.inference_mode()
     def run(self, spans: list[Span]) -> tuple[list[int], dict[int, TokenScores]]:
         self._logits = self._model.forward(spans, StepAttention(spans, self._cache, self._tick))
-        tokens: list[int] = []
-        scores = {}
-        for state, start, count, outputs in spans:
-            for position in range(start + count - outputs, start + count):
-                self._tick()
-                from_end = start + count - position
-                mask = None if state.masks is None or from_end > len(state.masks) else state.masks[-from_end]
-                token, score = state.sampler.next(self._logits[len(tokens)], state.tokens, position, mask)
-                if score is not None:
-                    scores[len(tokens)] = score
-                tokens.append(token)
-        return tokens, scores
+        return sample_spans(self._logits, spans, self._tick)
 
     def encode(self, sequences: list[WholeSequence]) -> Array:
         raise TypeError("the transformers back end runs decoders alone")
