@@ -8,6 +8,7 @@ import msgspec
 from greenroom.spec.encoder_config import EncoderConfig, read_encoder_config
 from greenroom.spec.errors import SetupError
 from greenroom.spec.families import ENCODER_FAMILIES, parse_model_config
+from greenroom.spec.families.shared import text_config
 from greenroom.spec.model_config import ModelConfig
 from greenroom.spec.quantization import Quantization, parse_quantization
 from greenroom.spec.safetensors_index import TensorInfo, index_safetensors
@@ -63,7 +64,7 @@ def read_checkpoint(folder: Path, backend: str | None = None) -> Checkpoint:
     generation_path = folder / "generation_config.json"
     generation = read_json_object(generation_path, optional=True)
     try:
-        eos = _eos_ids(generation) + _eos_ids(raw)
+        eos = _eos_ids(generation) + _eos_ids(raw) + _eos_ids(text_config(raw))
         given = {key: value for key, value in generation.items() if value is not None}
         defaults = msgspec.convert(given, GenerationDefaults)
     except msgspec.ValidationError as error:

@@ -21,8 +21,8 @@ _SHARED_FIELDS = (
 
 def text_config(raw: Json) -> Json:
     """That of the text model, also in a checkpoint that reads images."""
-    tied = {name: raw[name] for name in ["tie_word_embeddings"] if name in raw}
-    return dict(raw.get("text_config", raw)) | tied
+    tied = {name: raw[name] for name in ["tie_word_embeddings"] if raw.get(name) is not None}
+    return dict(raw.get("text_config") or raw) | tied
 
 
 def shared_fields(raw: Json, activation: str = "silu") -> Json:

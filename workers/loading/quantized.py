@@ -18,7 +18,8 @@ class QuantizedSource(SafetensorsSource):
         self._layers: dict[str, LayerReader] = {}
         for name, info in checkpoint.tensors.items():
             layer, _, part = name.rpartition(".")
-            if part in ("qweight", "weight_packed") or (part == "weight" and info.dtype not in FLOAT_FORMATS):
+            is_narrow = part == "weight" and info.dtype not in FLOAT_FORMATS
+            if (is_narrow or part in ("qweight", "weight_packed")) and name not in self._unused:
                 self._layers[f"{layer}.weight"] = LayerReader(
                     layer, checkpoint.tensors, checkpoint.quantization
                 )
@@ -33,7 +34,8 @@ class QuantizedSource(SafetensorsSource):
             counts[layer.format] += math.prod(layer.shape)
         for name, info in self._tensors.items():
             # A quantised layer's scales are counted with its codes.
-            if info.dtype in FLOAT_FORMATS and f"{name.rpartition('.')[0]}.weight" not in self._layers:
+            is_counted = f"{name.rpartition('.')[0]}.weight" in self._layers
+            if info.dtype in FLOAT_FORMATS and not is_counted and name not in self._unused:
                 counts[FLOAT_FORMATS[info.dtype]] += info.elements
         return counts
 

@@ -26,7 +26,7 @@ _NUMPY_TYPES = {
 _AWQ_NIBBLES = [output // 2 + output % 2 * 4 for output in range(8)]
 
 
-def _fields(words: Array, bits: int) -> Array:
+def bit_fields(words: Array, bits: int) -> Array:
     """The 4-bit or 8-bit fields of each row's words, lowest first."""
     octets = np.ascontiguousarray(words).view(np.uint8)
     if bits == 8:
@@ -36,8 +36,14 @@ def _fields(words: Array, bits: int) -> Array:
     return nibbles.view(np.uint8)
 
 
+def powers_of_two(exponents: Array) -> Array:
+    """Of bare exponents, biased as a float32's are."""
+    powers: Array = (exponents.astype(np.uint32) << 23).view(np.float32)
+    return powers
+
+
 def _awq_fields(words: Array) -> Array:
-    return _fields(words, 4).reshape(-1, 8).take(_AWQ_NIBBLES, axis=1).reshape(len(words), -1)
+    return bit_fields(words, 4).reshape(-1, 8).take(_AWQ_NIBBLES, axis=1).reshape(len(words), -1)
 
 
 def _offset_binary(signed: Array) -> Array:
@@ -75,11 +81,11 @@ class LayerReader:
         """A column for each output, with inputs packed into words. Zero points are packed by output."""
         bits, words = self._quantization.bits, self._matrix("qweight", "I32")
         shape = (words.shape[1], words.shape[0] * 32 // bits)
-        zeros = (_fields(self._matrix("qzeros", "I32"), bits) + self._quantization.zero_offset) & (
+        zeros = (bit_fields(self._matrix("qzeros", "I32"), bits) + self._quantization.zero_offset) & (
             2**bits - 1
         )
         scales = self._scales("scales")
-        return self._assemble(f"q{bits}_0", shape, lambda: _fields(words.T, bits), scales.T, zeros.T)
+        return self._assemble(f"q{bits}_0", shape, lambda: bit_fields(words.T, bits), scales.T, zeros.T)
 
     def _packed_integers(self) -> StoredLayer:
         """A row for each output, with inputs packed into words. Zero points are packed by output."""
@@ -94,11 +100,11 @@ class LayerReader:
         zeros = None
         if self._has("weight_zero_point"):
             if self._info("weight_zero_point").dtype == "I32":
-                zeros = _fields(self._matrix("weight_zero_point", "I32").T, bits).T[:outputs]
+                zeros = bit_fields(self._matrix("weight_zero_point", "I32").T, bits).T[:outputs]
             else:
                 zeros = self._array("weight_zero_point", "I8").astype(np.int16) + 2 ** (bits - 1)
         shape, scales = (outputs, sizes[1]), self._scales("weight_scale")
-        return self._assemble(f"q{bits}_0", shape, lambda: _fields(words, bits), scales, zeros)
+        return self._assemble(f"q{bits}_0", shape, lambda: bit_fields(words, bits), scales, zeros)
 
     def _packed_floats(self) -> StoredLayer:
         """Two E2M1 floats to a byte. The kernels' levels are twice their values."""
@@ -110,7 +116,7 @@ class LayerReader:
                 raise self._mismatch("has a weight_global_scale that is not one positive number")
             format, multiplier = "nvfp4", 0.5 / divisor.item()
         shape, scales = (len(pairs), pairs.shape[1] * 2), self._scales("weight_scale")
-        return self._assemble(format, shape, lambda: _fields(pairs, 4), scales, multiplier=multiplier)
+        return self._assemble(format, shape, lambda: bit_fields(pairs, 4), scales, multiplier=multiplier)
 
     def _bytes(self) -> StoredLayer:
         """One signed integer or E4M3 float for each weight."""
@@ -167,8 +173,8 @@ class LayerReader:
             scales = Dense(FLOAT_FORMATS[dtype], stored).to_float32()
         elif dtype == "F8_E4M3":
             scales = CODE_FORMATS["fp8"].levels[stored]
-        else:  # a bare exponent, biased as a float32's is
-            scales = (stored.astype(np.uint32) << 23).view(np.float32)
+        else:
+            scales = powers_of_two(stored)
         if not np.isfinite(scales).all():
             raise self._mismatch(f"has values in {part} that are not finite")
         return scales

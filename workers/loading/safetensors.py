@@ -1,5 +1,6 @@
 """Tensors of a safetensors checkpoint, as views of its files."""
 
+import re
 from collections import Counter
 
 import numpy as np
@@ -11,6 +12,7 @@ from greenroom.spec.errors import SetupError
 from greenroom.spec.safetensors_index import TensorInfo
 
 FLOAT_FORMATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.")
 
 
 def map_bytes(info: TensorInfo) -> Array:
@@ -25,17 +27,35 @@ def map_array(name: str, info: TensorInfo, dtype: DTypeLike) -> Array:
         raise SetupError(f"The tensor {name} in {info.path} is damaged.", "Download it again.") from None
 
 
+def _unused_tensors(checkpoint: Checkpoint) -> set[str]:
+    """A vision tower, layers that draft further tokens, and a copy of a tied head."""
+    config, names = checkpoint.config, checkpoint.tensors
+    has_towers = any("language_model." in name for name in names)
+    has_embedding = any("embed_tokens." in name for name in names)
+
+    def is_unused(name: str) -> bool:
+        if name.startswith(("lm_head.", "language_model.lm_head.")):
+            return config.tie_word_embeddings and has_embedding
+        if (has_towers and "language_model." not in name) or "mtp" in name.split("."):
+            return True
+        layer = _LAYER.search(name)
+        return layer is not None and int(layer[1]) >= config.num_hidden_layers
+
+    return set(filter(is_unused, names))
+
+
 class SafetensorsSource:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._tensors = checkpoint.tensors
+        self._unused = _unused_tensors(checkpoint)
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
     def census(self) -> Counter[str]:
         counts: Counter[str] = Counter()
-        for info in self._tensors.values():
-            if info.dtype in FLOAT_FORMATS:
+        for name, info in self._tensors.items():
+            if info.dtype in FLOAT_FORMATS and name not in self._unused:
                 counts[FLOAT_FORMATS[info.dtype]] += info.elements
         return counts
 

@@ -3,6 +3,7 @@
 from pkgutil import resolve_name
 
 from greenroom.spec.checkpoint import Checkpoint
+from greenroom.workers.loading.interleaved_experts import InterleavedExperts
 from greenroom.workers.loading.weights import TensorSource
 
 SOURCES = {
@@ -14,4 +15,4 @@ SOURCES = {
 
 def open_source(checkpoint: Checkpoint) -> TensorSource:
     source: TensorSource = resolve_name(SOURCES[checkpoint.format])(checkpoint)
-    return source
+    return InterleavedExperts(source, checkpoint.tensors) if checkpoint.config.family == "gpt_oss" else source

@@ -19,7 +19,7 @@ class TensorSource(Protocol):
     def read(self, name: str) -> Weight: ...
 
     def census(self) -> Counter[str]:
-        """How many weights there are in each format."""
+        """How many weights there are in each format, of those that the model loads."""
 
 
 class Weights:

@@ -5,6 +5,8 @@ from greenroom.spec.model_config import ModelConfig
 from greenroom.workers.loading.weights import Weights
 from greenroom.workers.models.llama import Block, Llama, Mlp, RmsNorm
 
+Names = tuple[str, str, str]  # of the gate, up and down projections
+
 # Checkpoints name these in many ways: as published, as transformers holds them, and as GGUF files do.
 _BLOCKS = ("block_sparse_moe", "mlp")
 _ROUTERS = ("gate.weight", "router.weight", "router.layer.weight")
@@ -16,18 +18,22 @@ _STACKED = (
 )
 
 
+def read_mlp(
+    weights: Weights, name: str, hidden: int, inner: int, bias: bool = False, parts: Names = _SEPARATE[0]
+) -> GatedMlp:
+    gate, up, down = parts
+    return GatedMlp(
+        weights.matrix(f"{name}.{gate}", inner, hidden, bias=bias),
+        weights.matrix(f"{name}.{up}", inner, hidden, bias=bias),
+        weights.matrix(f"{name}.{down}", hidden, inner, bias=bias),
+    )
+
+
 def read_experts(weights: Weights, block: str, count: int, hidden: int, inner: int) -> list[GatedMlp]:
     stacked = next((names for names in _STACKED if f"{block}.{names[0]}" in weights), None)
     if stacked is None:
-        gate, up, down = _SEPARATE[f"{block}.experts.0.w1.weight" in weights]
-        return [
-            GatedMlp(
-                weights.matrix(f"{block}.experts.{expert}.{gate}", inner, hidden),
-                weights.matrix(f"{block}.experts.{expert}.{up}", inner, hidden),
-                weights.matrix(f"{block}.experts.{expert}.{down}", hidden, inner),
-            )
-            for expert in range(count)
-        ]
+        parts = _SEPARATE[f"{block}.experts.0.w1.weight" in weights]
+        return [read_mlp(weights, f"{block}.experts.{i}", hidden, inner, parts=parts) for i in range(count)]
     gate, up, down = (f"{block}.{name}" for name in stacked)
     height = 2 * inner if gate == up else inner  # in a shared stack, the gate's rows come first
     gates, ups = (

@@ -20,7 +20,7 @@ class RmsNorm:
 
 
 class Attention:
-    def __init__(self, config: ModelConfig, weights: Weights, index: int) -> None:
+    def __init__(self, config: ModelConfig, weights: Weights, index: int, sinks: bool = False) -> None:
         heads, kv_heads, dim = config.num_attention_heads, config.num_key_value_heads, config.head_dim
         name, hidden = f"model.layers.{index}.self_attn", config.hidden_size
         self.layer = AttentionLayer(
@@ -34,15 +34,19 @@ class Attention:
         self.head_norms = [
             RmsNorm(config, weights, f"{name}.{part}_norm", dim) for part in "qk" if config.qk_norm
         ]
+        self.sinks = weights.vector(f"{name}.sinks", heads) if sinks else None
         self.output = weights.matrix(f"{name}.o_proj", hidden, heads * dim, bias=config.output_bias)
         self.residual_scale = config.residual_multiplier
 
     def __call__(self, ops: Ops, x: Tensor, rotation: Tensor) -> Tensor:
+        return ops.linear(self.mix(ops, x, rotation), self.output, self.residual_scale, add_to=x)
+
+    def mix(self, ops: Ops, x: Tensor, rotation: Tensor) -> Tensor:
+        """The heads' results, before the output projection."""
         q, k, v = ops.linears(self.norm(ops, x), self.qkv)
         if self.head_norms:
             q, k = self.head_norms[0](ops, q), self.head_norms[1](ops, k)
-        mixed = ops.attention(q, k, v, rotation, self.layer)
-        return ops.linear(mixed, self.output, self.residual_scale, add_to=x)
+        return ops.attention(q, k, v, rotation, self.layer, self.sinks)
 
 
 class Mlp:
@@ -66,12 +70,13 @@ class Llama:
         config: ModelConfig,
         weights: Weights,
         feed_forward: Callable[[ModelConfig, Weights, int], Block] = Mlp,
+        attention: Callable[[ModelConfig, Weights, int], Attention] = Attention,
     ) -> None:
         self.config = config
         shape = (config.vocab_size, config.hidden_size)
         self.embedding = weights.matrix("model.embed_tokens", *shape)
         self.layers = [
-            (Attention(config, weights, index), feed_forward(config, weights, index))
+            (attention(config, weights, index), feed_forward(config, weights, index))
             for index in range(config.num_hidden_layers)
         ]
         self.norm = RmsNorm(config, weights, "model.norm")
