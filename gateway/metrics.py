@@ -30,6 +30,8 @@ _ENGINE_COUNTERS = {
     "transferred_tokens": ("greenroom:transferred_tokens", "Tokens whose KV came from another engine."),
     "failed_transfers": ("greenroom:failed_transfers", "Transfers between engines that were given up."),
     "expired_leases": ("greenroom:expired_leases", "Chunks of KV that their borrower did not take in time."),
+    "hisparse_lookups": ("greenroom:hisparse_lookups", "Runs of earlier tokens that attention chose."),
+    "hisparse_misses": ("greenroom:hisparse_misses", "Chosen runs that were read from the host's memory."),
     "replays": ("greenroom:replays", "Sequences placed again after their engine failed."),
     "disaggregated": ("greenroom:disaggregated", "Sequences whose prompt was sent to another engine."),
 }

@@ -10,6 +10,7 @@ from greenroom.spec.cache_shape import Tails
 BlockKey = bytes
 _TOKENS = b"T"  # leaves room for blocks that also cover an image or a sound
 _GROUP = b"G"
+_ANSWER = b"A"
 
 
 def scope_key(model_key: BlockKey, tenant: str, salt: str) -> BlockKey:
@@ -19,6 +20,11 @@ def scope_key(model_key: BlockKey, tenant: str, salt: str) -> BlockKey:
 
 def block_key(parent: BlockKey, token_ids: list[int]) -> BlockKey:
     return blake3(parent + _TOKENS + array("i", token_ids).tobytes()).digest()
+
+
+def answer_key(parent: BlockKey, prompt_length: int) -> BlockKey:
+    """Stands in for the parent of an answer's first block, where answers are computed unlike prompts."""
+    return blake3(parent + _ANSWER + prompt_length.to_bytes(4, "little")).digest()
 
 
 def tail_key(key: BlockKey, group: int) -> BlockKey:

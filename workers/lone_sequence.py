@@ -12,7 +12,7 @@ from greenroom.workers.runner import Runner
 class LoneSequence:
     """Block i of group 0 is the pool's block i. Each other group goes round a share of the rest."""
 
-    def __init__(self, runner: Runner, cache: CacheInfo, tokens: list[int]) -> None:
+    def __init__(self, runner: Runner, cache: CacheInfo, tokens: list[int], prompt_length: int = 0) -> None:
         self._size, lengths = cache.block_size, cache.tails.lengths
         count = ceil_div(len(tokens), self._size)
         tables, first = [array("i", range(count))], count
@@ -22,9 +22,8 @@ class LoneSequence:
             tables.append(array("i", (first + index % share for index in range(count))))
             first += share
         self._most_blocks = 2 + spare if lengths else count + 1  # that one span may touch
-        self.state = SequenceState(
-            array("i", tokens), tables, runner.backend.sampler(SamplingParams(), len(tokens))
-        )
+        sampler = runner.backend.sampler(SamplingParams(temperature=0), prompt_length or len(tokens))
+        self.state = SequenceState(array("i", tokens), tables, sampler)
 
     def spans(self, start: int, end: int, most_rows: int, has_outputs: bool) -> list[Span]:
         """To be run in order, one a step."""

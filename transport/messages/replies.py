@@ -47,6 +47,8 @@ class EngineStats(Record, frozen=True):
     transferred_tokens: int = 0  # that came from another engine
     failed_transfers: int = 0
     expired_leases: int = 0
+    hisparse_lookups: int = 0
+    hisparse_misses: int = 0
     # The router's:
     replays: int = 0
     disaggregated: int = 0
