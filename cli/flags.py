@@ -4,6 +4,8 @@ import argparse
 import contextlib
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from greenroom.spec.block_layout import FLOAT_BYTES, KV_BYTES
 from greenroom.spec.machine import parse_device
 from greenroom.spec.options import QUANTIZATIONS, WEIGHT_CACHE_MODES, WorkerOptions
@@ -59,8 +61,8 @@ def add_model_argument(parser: argparse.ArgumentParser, optional: bool = False) 
     parser.add_argument("model", nargs="?" if optional else None, metavar="MODEL", help=meaning)
 
 
-def add_loading_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("model").add_argument
+def add_sizing_arguments(add: Callable[..., object]) -> None:
+    """Those that decide how much memory a model takes."""
     add("--revision", help="the branch, tag or commit of a hub model")
     add("--dtype", choices=_DTYPES, default="auto", help="how weights are held (default: as stored)")
     add("--quantization", choices=QUANTIZATIONS, help="round the weights to 8 or 4 bits while loading")
@@ -77,6 +79,11 @@ def add_loading_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="SIZE",
         help="such as 256MB (default: half the memory left free, or the rest of a GPU's budget)",
     )
+
+
+def add_loading_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("model").add_argument
+    add_sizing_arguments(add)
     add(
         "--weight-cache",
         choices=WEIGHT_CACHE_MODES,
@@ -99,6 +106,10 @@ def add_loading_arguments(parser: argparse.ArgumentParser) -> None:
         ("--enforce-eager", "capture no GPU graphs"),
     ):
         add(flag, action=argparse.BooleanOptionalAction, default=False, help=meaning)
+    add_gpu_share_argument(add)
+
+
+def add_gpu_share_argument(add: Callable[..., object]) -> None:
     add(
         "--gpu-memory-utilization",
         type=number(lambda share: 0 < share <= 1, "above 0 and at most 1"),
@@ -107,19 +118,25 @@ def add_loading_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def worker_options(arguments: argparse.Namespace) -> WorkerOptions:
+def sizing_options(arguments: argparse.Namespace) -> WorkerOptions:
     return WorkerOptions(
-        device=arguments.device,
-        backend=arguments.backend,
-        threads=arguments.threads,
         dtype=_DTYPES[arguments.dtype],
         quantization=arguments.quantization,
         kv_cache_dtype=_KV_DTYPES[arguments.kv_cache_dtype],
         kv_cache_bytes=arguments.kv_cache_size,
         max_model_len=arguments.max_model_len,
+        gpu_memory_utilization=arguments.gpu_memory_utilization,
+    )
+
+
+def worker_options(arguments: argparse.Namespace) -> WorkerOptions:
+    return replace(
+        sizing_options(arguments),
+        device=arguments.device,
+        backend=arguments.backend,
+        threads=arguments.threads,
         weight_cache=arguments.weight_cache,
         weight_cache_bytes=arguments.weight_cache_size,
         exact=arguments.exact,
         enforce_eager=arguments.enforce_eager,
-        gpu_memory_utilization=arguments.gpu_memory_utilization,
     )
