@@ -77,7 +77,7 @@ def start_transformers(
             "Free some, or use a smaller model.",
         )
 
-    model, stores = backend.load(folder, dtype, config.vocab_size, max_length)
+    model, stores = backend.load(folder, dtype, config.vocab_size, max_length, rows[0])
     shape = shape_cache(stores, batch.block_size, kv_dtype)
     scratch = scratch_bytes(stores, config.num_attention_heads, max_length, rows[0])
     if budget:

@@ -62,19 +62,23 @@ class TransformersBackend(ReferenceBackend):
     def __init__(self, device: str | None, threads: int) -> None:
         super().__init__(threads)
         self.device = _open_device(device)
-        self.on_gpu = self.device.type == "cuda"
         ours, theirs = torch.__version__, transformers.__version__
         self.description = f"transformers {theirs} (torch {ours}) on {self.device}, {threads} threads"
         self.numerics = f"transformers/{VERSION}/{theirs}/{ours}/{self.device.type}"
 
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
     def load(
-        self, folder: Path, dtype: str, vocab_size: int, max_length: int
+        self, folder: Path, dtype: str, vocab_size: int, max_length: int, max_rows: int
     ) -> tuple[Model, tuple[Store, ...]]:
         """A model that has passed its trials, and what its layers keep."""
         with self._allocating(), refusing(folder):
             model = Model(folder, dtype, self.device, max_length)
             stores = find_stores(model, vocab_size, max_length)
-            check_answers(model, stores, vocab_size, max_length, self._tick)
+            # To a model, a step's rows look like one sequence.
+            check_answers(model, stores, vocab_size, max(max_length, max_rows + 1), self._tick)
         return model, stores
 
     def bind_cache(self, model: Model, stores: tuple[Store, ...], capacity: Capacity) -> TransformersExecutor:

@@ -62,12 +62,15 @@ class Model:
         return (logits if self._picks_rows else logits[rows])[: len(wanted)].float().cpu()
 
     @torch.inference_mode()
-    def own_forward(self, sequences: list[list[int]]) -> Tensor:
-        """What transformers computes with no part of ours."""
+    def own_forward(self, sequences: list[list[int]], prompt_length: int, **extra: Any) -> Tensor:
+        """What transformers computes with no part of ours: the prompts, then token by token on its cache."""
         self._module.set_attn_implementation("eager")
-        logits: Tensor = self._module(input_ids=self._send(sequences), use_cache=False).logits
+        ids = self._send(sequences)
+        outputs = [self._module(input_ids=ids[:, :prompt_length], use_cache=True, **extra)]
+        for token in ids[:, prompt_length:].T:
+            outputs.append(self._module(input_ids=token[:, None], cache=outputs[-1].cache, use_cache=True))
         self._module.set_attn_implementation(IMPLEMENTATION)
-        return logits.float().cpu()
+        return torch.cat([output.logits for output in outputs], dim=1).float().cpu()
 
     def _send(self, numbers: list[int] | list[list[int]]) -> Tensor:
         return torch.tensor(numbers, device=self.device)

@@ -20,9 +20,10 @@ from greenroom.spec.cache_shape import Store, attention_store
 from greenroom.spec.errors import SetupError
 
 _STEPS = ((5, 2), (1, 3), (2, 1), (1, 1), (1, 3))  # each step's rows of two sequences, a block long at most
-_LENGTH = 10
+_LENGTH, _PROMPT_LENGTH = 10, 6
 # Of a row's logits, relative to their spread: well above rounding, and well below a wrong answer.
 _TOLERANCES = {"float32": 1e-3, "float16": 0.03, "bfloat16": 0.15}
+_SAME_SHAPES = 0.1  # of that, between two runs whose sums have the same order
 
 
 def _sequence(vocab_size: int, block: int) -> SequenceState:
@@ -72,12 +73,7 @@ def check_answers(
     """Two sequences that share their steps must come out as in the model's own forward pass."""
     cache = PagedCache(stores, Capacity(0, 0, 2, PAGE_TOKENS, model.dtype), model.device)
     sequences = [_sequence(vocab_size, block) for block in range(2)]
-    expected = model.own_forward([sequence.tokens.tolist() for sequence in sequences])
-    if not expected.isfinite().all():
-        raise SetupError(
-            f"The model gives logits that are not finite in {model.dtype}.",
-            "Check its weights, or try --dtype float32.",
-        )
+    tolerance, expected = _TOLERANCES[model.dtype], _own_logits(model, sequences)
 
     def run(spans: list[Span], **extra: Any) -> Tensor:
         attention = StepAttention(spans, cache, tick)
@@ -90,17 +86,40 @@ def check_answers(
     for counts in _STEPS:
         starts = [sum(map(len, own)) for own in parts]
         spans = list(zip(sequences, starts, counts, counts, strict=True))
-        for own, part in zip(parts, (logits := run(spans)).split_with_sizes(counts), strict=True):
+        logits = run(spans)
+        for own, part in zip(parts, logits.split_with_sizes(counts), strict=True):
             own.append(part)
-    served = torch.stack([torch.cat(own) for own in parts])
-    errors = (served - expected).square().mean(-1).sqrt() / expected.std(-1).clamp(min=1e-9)
-    # Not the worst row: rounding alone may send a token to another expert.
-    if not (error := float(errors.quantile(0.75))) < _TOLERANCES[model.dtype]:
+    if not (error := _error(torch.stack([torch.cat(own) for own in parts]), expected)) < tolerance:
         raise UnservableError(
             f"over the paged cache its logits are {error:.1%} off those of its own forward pass, "
             "so it mixes tokens or finds their positions in some way besides attention"
         )
     # Some scale their queries by the cache's length, in a way that shows only thousands of tokens on.
-    late = run(spans, cache=_LongPast(max(0, max_length - _LENGTH)))
-    if not torch.allclose(late, logits, rtol=0, atol=_TOLERANCES[model.dtype] / 10 * float(logits.std())):
-        raise UnservableError("it takes positions from the length of transformers' own cache")
+    # A layer with a state of any kind fails here too, since this cache has no place for one.
+    late = run(spans, cache=_LongPast(max(0, max_length - 1 - len(logits))))
+    if not _error(late, logits) < tolerance * _SAME_SHAPES:
+        raise UnservableError(
+            "it takes positions from the length of transformers' own cache "
+            "(with a lower --max-model-len that may not matter)"
+        )
+
+
+def _own_logits(model: Model, sequences: list[SequenceState]) -> Tensor:
+    tokens = [sequence.tokens.tolist() for sequence in sequences]
+    logits = model.own_forward(tokens, _PROMPT_LENGTH)
+    if not logits.isfinite().all():
+        raise SetupError(
+            f"The model gives logits that are not finite in {model.dtype}.",
+            "Check its weights, or try --dtype float32.",
+        )
+    prompts, positions = [own[:_PROMPT_LENGTH] for own in tokens], torch.arange(_PROMPT_LENGTH)[None]
+    counted = model.own_forward(prompts, _PROMPT_LENGTH, position_ids=positions.to(model.device))
+    if not _error(counted, logits[:, :_PROMPT_LENGTH]) < _TOLERANCES[model.dtype] * _SAME_SHAPES:
+        raise UnservableError("it does not count positions from 0")
+    return logits
+
+
+def _error(logits: Tensor, expected: Tensor) -> float:
+    """Not of the worst row, since rounding alone may send a token to another expert."""
+    errors = (logits - expected).square().mean(-1).sqrt() / expected.std(-1).clamp(min=1e-9)
+    return float(errors.quantile(0.75))

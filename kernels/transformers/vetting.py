@@ -17,8 +17,6 @@ from greenroom.spec.text_files import read_json_object
 
 _ATTENTION_LAYERS = {"attention", "full_attention", "sliding_attention", "chunked_attention"}
 _FIXED_ROPE_TYPES = {"default", "linear", "llama3", "yarn", "proportional"}
-# With these a config.json could name kernels to fetch and run, or weights that we have not hashed.
-_UNTRUSTED_KEYS = ("auto_map", "attn_implementation", "experts_implementation", "transformers_weights")
 
 
 class UnservableError(Exception):
@@ -46,7 +44,7 @@ def find_model_class(folder: Path) -> tuple[Any, Any]:
     """The class and its configuration. Both are transformers' own: a checkpoint's code is never run."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    raw = _trusted(read_json_object(folder / "config.json"))
+    raw = read_json_object(folder / "config.json")
     kind = raw["model_type"]
     if kind not in transformers.CONFIG_MAPPING:
         raise UnservableError(
@@ -55,7 +53,7 @@ def find_model_class(folder: Path) -> tuple[Any, Any]:
         )
     if raw.get("quantization_config") or raw.get("compression_config"):
         raise UnservableError("its weights are stored quantised")
-    config = transformers.CONFIG_MAPPING[kind].from_dict(raw)
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
     if config.is_encoder_decoder:
         raise UnservableError(f"{kind!r} is an encoder-decoder")
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
@@ -70,15 +68,10 @@ def find_model_class(folder: Path) -> tuple[Any, Any]:
         raise UnservableError("it uses ALiBi")
     if not model_class._can_set_attn_implementation():
         raise UnservableError("its attention bypasses transformers' attention interface")
-    return model_class, text if model_class.config_class is type(text) else config
-
-
-def _trusted(raw: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: _trusted(value) if isinstance(value, dict) else value
-        for key, value in raw.items()
-        if key.lstrip("_").removesuffix("_internal") not in _UNTRUSTED_KEYS
-    }
+    config = text if model_class.config_class is type(text) else config
+    # With these a config.json could name kernels to fetch and run, or weights that we have not hashed.
+    config._attn_implementation = config._experts_implementation = config.transformers_weights = None
+    return model_class, config
 
 
 def check_rope(config: Any, max_length: int) -> None:

@@ -57,6 +57,8 @@ def obstacle(raw: Json) -> str | None:
         return "it names no attention heads"
     if "max_position_embeddings" not in sizes:
         return "it names no context length, like the models with ALiBi or a recurrent state"
+    if not sizes.keys() >= {"hidden_size", "num_hidden_layers"}:
+        return "it does not name the number and the width of its layers"
     return None
 
 
