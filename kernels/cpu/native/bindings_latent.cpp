@@ -1,8 +1,23 @@
-// PLACEHOLDER
+// The latent ops, as Python records them.
 #include "bindings.h"
+#include "latent.h"
 
 namespace greenroom::ISA {
 
-void bind_latent(nb::module_& m, nb::class_<Program>& program) {}
+void bind_latent(nb::module_& m, nb::class_<Program>& program) {
+  using MaybeEntries = std::optional<Entries>;
+  nb::class_<Entries>(m, "Entries").def(nb::init<Store, int, int, int>());
+  nb::class_<Turning>(m, "Turning").def(nb::init<Tensor, int, bool>());
+  nb::class_<LatentLayer>(m, "LatentLayer")
+      .def(nb::init<int, float, std::vector<float>, MaybeEntries, MaybeEntries>(), "heads"_a,
+           "scale"_a, "sinks"_a, "recent"_a.none(), "lasting"_a.none());
+  program.def("turn", recorder(turn_op))
+      .def("by_head", recorder(by_head_op))
+      .def("write_entries", recorder(write_entries_op), "x"_a, "norm"_a.none(), "turning"_a.none(),
+           "entries"_a)
+      .def("select_entries", recorder(select_entries_op))
+      .def("latent_attention", recorder(latent_attention_op), "queries"_a, "rest"_a.none(),
+           "selection"_a.none(), "layer"_a, "out"_a);
+}
 
 }  // namespace greenroom::ISA

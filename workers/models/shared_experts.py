@@ -1,0 +1,64 @@
+"""Routed experts beside an MLP that every token takes. A bias sways the router's choice alone."""
+
+import math
+
+from greenroom.kernels.ops import GatedMlp, Gating, Ops, Routing, Scoring, Tensor
+from greenroom.spec.families.latent import ExpertsShape
+from greenroom.spec.model_config import ModelConfig
+from greenroom.workers.loading.weights import Weights
+from greenroom.workers.models.experts import read_experts
+from greenroom.workers.models.llama import RmsNorm
+
+_SCORINGS: dict[str, Scoring] = {"sigmoid": "sigmoid", "sqrtsoftplus": "sqrt_softplus"}
+
+
+class ExpertsAndShared:
+    """The experts under the name `block`, with no norm before them."""
+
+    def __init__(
+        self, config: ModelConfig, weights: Weights, block: str, shape: ExpertsShape, biased: bool = True
+    ) -> None:
+        count, hidden = config.num_local_experts, config.hidden_size
+        self.router = weights.exact_matrix(f"{block}.gate.weight", count, hidden)
+        self.experts = read_experts(weights, block, count, hidden, config.expert_size)
+        bias_name = "bias" if f"{block}.gate.bias" in weights else "e_score_correction_bias"
+        self.routing = Routing(
+            config.num_experts_per_tok,
+            config.norm_topk_prob,
+            _SCORINGS[shape.scoring_func],
+            weights.vector(f"{block}.gate.{bias_name}", count) if biased else None,
+            shape.n_group,
+            shape.topk_group,
+        )
+        self.scale = shape.routed_scaling_factor
+        self.gating = Gating(limit=shape.swiglu_limit or math.inf)
+        self.shared = None
+        if inner := shape.n_shared_experts * config.expert_size:
+            name = f"{block}.shared_experts"
+            is_numbered = f"{name}.w1.weight" in weights
+            gate, up, down = ("w1", "w3", "w2") if is_numbered else ("gate_proj", "up_proj", "down_proj")
+            self.shared = GatedMlp(
+                weights.matrix(f"{name}.{gate}", inner, hidden),
+                weights.matrix(f"{name}.{up}", inner, hidden),
+                weights.matrix(f"{name}.{down}", hidden, inner),
+            )
+
+    def __call__(self, ops: Ops, x: Tensor, router_logits: Tensor, add_to: Tensor | None) -> Tensor:
+        if self.shared:
+            gate, up, down = self.shared
+            add_to = ops.linear(ops.swiglu(x, gate, up, self.gating), down, add_to=add_to)
+        return ops.experts(x, router_logits, self.experts, self.routing, self.scale, add_to, self.gating)
+
+
+class SharedExperts:
+    """A pre-norm block of them."""
+
+    def __init__(self, config: ModelConfig, weights: Weights, index: int, shape: ExpertsShape) -> None:
+        layer = f"model.layers.{index}"
+        block = "block_sparse_moe" if f"{layer}.block_sparse_moe.gate.weight" in weights else "mlp"
+        self.norm = RmsNorm(config, weights, f"{layer}.post_attention_layernorm")
+        self.experts = ExpertsAndShared(config, weights, f"{layer}.{block}", shape)
+
+    def __call__(self, ops: Ops, x: Tensor) -> Tensor:
+        normed = self.norm(ops, x)
+        return self.experts(ops, normed, ops.linear(normed, self.experts.router), add_to=x)
