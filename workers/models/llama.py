@@ -8,6 +8,7 @@ from greenroom.workers.loading.weights import Weights
 from greenroom.workers.models.rope import rope_frequencies
 
 Block = Callable[[Ops, Tensor], Tensor]
+Mixer = Callable[[Ops, Tensor, Tensor], Tensor]  # of the rows and their rotation: attention, or its like
 
 
 class RmsNorm:
@@ -70,7 +71,7 @@ class Llama:
         config: ModelConfig,
         weights: Weights,
         feed_forward: Callable[[ModelConfig, Weights, int], Block] = Mlp,
-        attention: Callable[[ModelConfig, Weights, int], Attention] = Attention,
+        attention: Callable[[ModelConfig, Weights, int], Mixer] = Attention,
     ) -> None:
         self.config = config
         shape = (config.vocab_size, config.hidden_size)
