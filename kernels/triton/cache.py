@@ -139,7 +139,7 @@ def _to_int8(values: Tile, scales: Tile) -> Tile:
 
 
 @triton.jit
-def _store_heads(
+def store_heads(
     slabs: Tile,
     tokens: Tile,
     channels: Tile,
@@ -215,13 +215,13 @@ def _rotate_and_write_kernel(
     live &= kept
     keys = layer_memory(address, ELEMENT) + slot // BLOCK_SIZE * block_stride(address) + heads * SLAB_STRIDE
     first, second = _rotated(k + rows * k_stride + columns, live, cos, sin, gap)
-    _store_heads(keys, slot % BLOCK_SIZE, channels, gap, first, second, kept, live, BLOCK_SIZE, HEAD_STRIDE)
+    store_heads(keys, slot % BLOCK_SIZE, channels, gap, first, second, kept, live, BLOCK_SIZE, HEAD_STRIDE)
     values, source = keys + KV_HEADS * SLAB_STRIDE, v + rows * v_stride + columns
     first, second = (
         tl.load(source, live, 0.0).to(tl.float32),
         tl.load(source + gap, live, 0.0).to(tl.float32),
     )
-    _store_heads(values, slot % BLOCK_SIZE, channels, gap, first, second, kept, live, BLOCK_SIZE, HEAD_STRIDE)
+    store_heads(values, slot % BLOCK_SIZE, channels, gap, first, second, kept, live, BLOCK_SIZE, HEAD_STRIDE)
 
 
 def rotate_and_write(

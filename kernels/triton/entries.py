@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from greenroom.kernels.triton.cache import LayerCache, _store_heads, block_stride, layer_memory, scale_places
+from greenroom.kernels.triton.cache import LayerCache, store_heads, block_stride, layer_memory, scale_places
 from greenroom.kernels.triton.numerics import Pointer, Scalar, Tile, from_fp8, row_tile, tile_places
 from greenroom.spec.cache_shape import Store
 
@@ -120,7 +120,7 @@ def _turn_kernel(
         kept = (slot >= 0) & ((slot + 1) % EVERY == 0)
         slabs = layer_memory(address, ELEMENT) + slot // BLOCK_SIZE * block_stride(address)
         entries = slot % BLOCK_SIZE // EVERY
-        _store_heads(
+        store_heads(
             slabs, entries, channels, 0, values, values, kept, live & kept, BLOCK_SIZE // EVERY, STRIDE
         )
 

@@ -39,6 +39,7 @@ class Recorder:
         # The latest step's tokens, which the next may need before the host has seen them.
         self.sampled = device.empty((capacity.max_output_rows,), torch.int32).zero_()
         self.device = device
+        self.capacity = capacity
         self.exact = exact
         self.dtype_name = capacity.activation_dtype
         self.dtype: torch.dtype = getattr(torch, capacity.activation_dtype)
