@@ -35,24 +35,53 @@ _SMALL_FILES = [
 
 def find_checkpoint(model: str, revision: str | None = None, backend: str | None = None) -> Checkpoint:
     """The transformers back end, if it is named, also takes settings that a built-in family refuses."""
+    if path := _local(model, revision):
+        return read_checkpoint(path, backend) if path.is_dir() else read_gguf_checkpoint(path)
+    repo, file = _hub_name(model)
+    with _hub_errors(repo):
+        path = _folder(repo, revision, backend) if file is None else _gguf_file(repo, file, revision)
+    return read_checkpoint(path, backend) if file is None else read_gguf_checkpoint(path)
+
+
+def find_config(model: str, revision: str | None = None) -> Path:
+    """A config.json or a GGUF file. No weights are downloaded."""
+    if path := _local(model, revision):
+        return path / "config.json" if path.is_dir() else path
+    repo, file = _hub_name(model)
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    with _hub_errors(repo):
+        cached = try_to_load_from_cache(repo, "config.json" if file is None else file, revision=revision)
+        if isinstance(cached, str):
+            return Path(cached)
+        if file is not None:
+            raise SetupError(
+                f"{model} is not downloaded, and a GGUF file's configuration cannot be fetched by itself.",
+                "Name the model that it was made from, with --quantization, or download it first.",
+            )
+        return Path(hf_hub_download(repo, "config.json", revision=revision))
+
+
+def _local(model: str, revision: str | None) -> Path | None:
     path = Path(model).expanduser()
-    if os.path.exists(path):  # noqa: PTH110 (pathlib raises on a name that is too long)
-        if revision:
-            raise SetupError(f"{model} is on this machine, so it has no revisions.", "Leave out --revision.")
-        if path.is_dir():
-            return read_checkpoint(path.resolve(), backend)
-        # A file's links are not followed: the parts of a split model find each other by name.
-        return read_gguf_checkpoint(path.absolute())
+    if not os.path.exists(path):  # noqa: PTH110 (pathlib raises on a name that is too long)
+        return None
+    if revision:
+        raise SetupError(f"{model} is on this machine, so it has no revisions.", "Leave out --revision.")
+    # A file's links are not followed: the parts of a split model find each other by name.
+    return path.resolve() if path.is_dir() else path.absolute()
+
+
+def _hub_name(model: str) -> tuple[str, str | None]:
+    """The repository, and its GGUF file if one is named."""
     repo, colon, file = model.partition(":")
-    if not _HUB_ID.fullmatch(repo) or (repo.endswith(".gguf") and not colon):
+    if not _HUB_ID.fullmatch(repo) or (repo.endswith((".gguf", ".json")) and not colon):
         raise SetupError(
             f"{model!r} is neither a folder, a file nor a Hugging Face model id.",
             "Give a model's folder, a GGUF file, an id such as HuggingFaceTB/SmolLM2-360M-Instruct, "
             "or ID:FILE.gguf.",
         )
-    with _hub_errors(repo):
-        path = _gguf_file(repo, file, revision) if colon else _folder(repo, revision, backend)
-    return read_gguf_checkpoint(path) if colon else read_checkpoint(path, backend)
+    return repo, file if colon else None
 
 
 def _gguf_file(repo: str, file: str, revision: str | None) -> Path:

@@ -8,11 +8,13 @@ from importlib import metadata
 from greenroom.cli import cache, evaluate, keygen, node, serve, topology
 from greenroom.cli.bench import command as bench
 from greenroom.cli.chat import command as chat
+from greenroom.cli.plan import command as plan
 from greenroom.spec.errors import SetupError
 
 # Each module has a docstring, `USAGE`, `add_arguments(parser)` and `run(arguments)`.
 COMMANDS = {
     "serve": serve,
+    "plan": plan,
     "node": node,
     "keygen": keygen,
     "topology": topology,

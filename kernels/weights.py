@@ -6,6 +6,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from greenroom.spec.block_layout import FLOAT_BYTES
+
 Array = NDArray[Any]
 GROUP = 32  # inputs that are quantised together
 # numpy has no bfloat16, so its bits travel as integers.
@@ -81,6 +83,18 @@ CODE_FORMATS = {
     "mxfp4": CodeFormat(2 * _small_floats(2, 1)),
     "nvfp4": CodeFormat(2 * _small_floats(2, 1), span=16),
 }
+
+
+def gpu_code_bits(format: str) -> int:
+    """A GPU holds two codes to a byte, or one."""
+    return 4 if CODE_FORMATS[format].bits == 4 else 8
+
+
+def bytes_per_weight(format: str, on_gpu: bool) -> float:
+    if format in FLOAT_BYTES:
+        return FLOAT_BYTES[format]
+    code = CODE_FORMATS[format]
+    return code.bytes_per_weight + on_gpu * (gpu_code_bits(format) - code.bits) / 8
 
 
 @dataclass(frozen=True)

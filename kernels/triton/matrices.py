@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import torch
 
+from greenroom.kernels import weights
 from greenroom.kernels.triton.device import Device, upload
-from greenroom.kernels.weights import CODE_FORMATS, GROUP, Array, Dense, Quantized, Weight
-from greenroom.spec.block_layout import FLOAT_BYTES
+from greenroom.kernels.weights import GROUP, Array, Dense, Quantized, Weight, gpu_code_bits
 
 _PARTS = ("values", "scales", "minimums", "multipliers", "bias")
 _QUANTIZED_AT_ONCE = 1 << 24
@@ -29,14 +29,8 @@ class Matrix:
         return len(self.values)
 
 
-def code_bits(format: str) -> int:
-    return 4 if CODE_FORMATS[format].bits == 4 else 8
-
-
 def bytes_per_weight(format: str) -> float:
-    if format in FLOAT_BYTES:
-        return FLOAT_BYTES[format]
-    return CODE_FORMATS[format].bytes_per_weight + (code_bits(format) - CODE_FORMATS[format].bits) / 8
+    return weights.bytes_per_weight(format, on_gpu=True)
 
 
 def to_device(device: Device, values: Array, format: str | None = None) -> torch.Tensor:
@@ -51,7 +45,7 @@ def upload_matrix(device: Device, weight: Weight, bias: Array | None) -> Matrix:
     if isinstance(weight, Dense):
         return Matrix(weight.format, inputs, to_device(device, weight.values, weight.format), bias=offsets)
     codes = to_device(device, weight.codes)
-    if code_bits(weight.format) == 4:
+    if gpu_code_bits(weight.format) == 4:
         packed = device.empty((outputs, inputs // 2), torch.uint8)
         codes = torch.add(codes[:, ::2], codes[:, 1::2], alpha=16, out=packed)
     scales = to_device(device, weight.scales)

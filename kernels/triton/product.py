@@ -11,9 +11,9 @@ import triton
 import triton.language as tl
 
 from greenroom.kernels.triton.device import Device
-from greenroom.kernels.triton.matrices import Matrix, code_bits
+from greenroom.kernels.triton.matrices import Matrix
 from greenroom.kernels.triton.numerics import Pointer, Scalar, Tile, dot, from_fp8, row_tile, tile_places
-from greenroom.kernels.weights import CODE_FORMATS
+from greenroom.kernels.weights import CODE_FORMATS, gpu_code_bits
 
 
 @triton.jit
@@ -66,7 +66,7 @@ def _format(matrix: Matrix, device: Device) -> dict[str, Any]:
     code = CODE_FORMATS[matrix.format]
     return {
         "LEVELS": {"fp8": fp8, "mxfp4": "fp4", "nvfp4": "fp4"}.get(matrix.format, "integer"),
-        "BITS": code_bits(matrix.format),
+        "BITS": gpu_code_bits(matrix.format),
         "ZERO": -int(code.levels[0]),
         "SPAN": code.span,
     }

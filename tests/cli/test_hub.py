@@ -20,10 +20,10 @@ COMMIT = "c0" * 20
 # The hub's client reads its settings once, on import, so each look-up has a process of its own.
 FIND = """
 import sys
-from greenroom.cli.hub import find_checkpoint
+from greenroom.cli.hub import find_checkpoint, find_config
 from greenroom.spec.errors import SetupError
 try:
-    print(find_checkpoint(*sys.argv[1:]).path, end="")
+    print({found}, end="")
 except SetupError as error:
     print("refused:", error)
 """
@@ -77,7 +77,7 @@ class Hub(ThreadingHTTPServer):
         (self.root / name).mkdir(parents=True)
         return self.root / name
 
-    def find(self, *arguments):
+    def find(self, *arguments, found="find_checkpoint(*sys.argv[1:]).path"):
         self.requests.clear()
         env = {key: value for key, value in os.environ.items() if not key.startswith(("HF_", "HUGGING"))}
         env |= {
@@ -87,7 +87,9 @@ class Hub(ThreadingHTTPServer):
             "HF_HUB_DISABLE_TELEMETRY": "1",
             "no_proxy": "127.0.0.1",
         }
-        done = subprocess.run([sys.executable, "-P", "-c", FIND, *arguments], env=env, capture_output=True)
+        done = subprocess.run(
+            [sys.executable, "-P", "-c", FIND.format(found=found), *arguments], env=env, capture_output=True
+        )
         assert done.returncode == 0, done.stderr.decode()
         return done.stdout.decode()
 
@@ -159,3 +161,11 @@ def test_a_missing_path_is_not_taken_for_an_id(model, hub):
 def test_local_models_have_no_revisions(tiny):
     with pytest.raises(SetupError, match="Leave out --revision"):
         find_checkpoint(str(tiny), "main")
+
+
+def test_a_plan_fetches_the_config_alone(hub, tiny):
+    repo, config = hub.repo("me/tiny"), "find_config(*sys.argv[1:])"
+    (repo / "config.json").write_bytes((tiny / "config.json").read_bytes())
+    (repo / "model.safetensors").touch()
+    assert hub.find("me/tiny", found=config).endswith("config.json") and hub.fetched() == {"config.json"}
+    assert "is not downloaded" in hub.find("me/tiny:q8.gguf", found=config) and hub.requests == []

@@ -2,7 +2,6 @@
 
 import logging
 import threading
-from collections import Counter
 from collections.abc import Callable
 
 from greenroom.kernels.backend import Backend, DeviceBackend, Forward, Packer
@@ -10,6 +9,7 @@ from greenroom.spec.block_layout import FLOAT_BYTES
 from greenroom.spec.checkpoint import Checkpoint
 from greenroom.spec.options import WorkerOptions
 from greenroom.workers.loading.digest import weights_digest
+from greenroom.workers.loading.footprint import footprint
 from greenroom.workers.loading.packed_cache import cache_path, read_cache, write_cache
 from greenroom.workers.loading.sources import open_source
 from greenroom.workers.loading.weights import Weights
@@ -31,20 +31,12 @@ class Loader:
         stored, wanted = self._source.census(), options.quantization or options.dtype
         if wanted and (kept := sorted(stored.keys() - FLOAT_BYTES.keys())):
             log.warning("Weights that are stored quantised (%s) are not converted", ", ".join(kept))
-        loaded: Counter[str] = Counter()
-        for format, count in stored.items():
-            loaded[wanted if wanted and format in FLOAT_BYTES else format] += count
-        self.weight_bytes = int(sum(count * backend.bytes_per_weight(each) for each, count in loaded.items()))
-        self.main_format = loaded.most_common(1)[0][0] if loaded else "float32"
+        on_gpu = isinstance(backend, DeviceBackend)
+        sizes = footprint(stored, options, backend.bytes_per_weight, on_gpu)
+        self.weight_bytes, self.main_format, self.activation_dtype, self.default_kv_dtype = sizes
 
         self.numerics = f"{backend.numerics}/{wanted or 'stored'}"
-        self.activation_dtype = "float32"
-        if isinstance(backend, DeviceBackend):
-            # Beside quantised weights, only a model that was made in float16 is known to fit its range.
-            beside_codes = options.dtype or (
-                "float16" if stored["float16"] > stored["bfloat16"] else "bfloat16"
-            )
-            self.activation_dtype = self.main_format if self.main_format in FLOAT_BYTES else beside_codes
+        if on_gpu:
             self.numerics += f"/{self.activation_dtype}"
 
     def load(self, build: Callable[[Weights], Forward]) -> Forward:

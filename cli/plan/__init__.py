@@ -1,0 +1,1 @@
+"""`greenroom plan`, which says what a model would take of a device."""
