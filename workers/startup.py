@@ -128,8 +128,7 @@ def _open(
 
 def _kv_dtype(options: WorkerOptions, backend: Backend, loader: Loader) -> str:
     if options.kv_cache_dtype is None:
-        on_cpu = "float32" if loader.main_format == "float32" else "float16"
-        return loader.activation_dtype if isinstance(backend, DeviceBackend) else on_cpu
+        return loader.default_kv_dtype
     if options.kv_cache_dtype not in (known := getattr(backend, "kv_dtypes", FLOAT_BYTES)):
         raise SetupError(
             f"This back end cannot read a KV cache of {options.kv_cache_dtype}.",
