@@ -18,6 +18,9 @@ from greenroom.spec.sizes import ceil_div, round_up
 StoreId = tuple[int, str]
 # A state cannot be wound back, so it is kept beside the inputs of this many guessed tokens.
 MOST_STATE_GUESSES = 8
+# About as many groups as states may take. Each costs every step a table for each sequence, and a prompt
+# leaves a snapshot of all states for each block. But a prefix is reused in whole blocks only.
+_STATE_GROUPS = 12
 _CACHE_LINE = 64
 
 
@@ -114,12 +117,18 @@ def shape_cache(stores: Sequence[Store], least_block_size: int, kv_dtype: str) -
         lasting = tuple(store for store in stores if store.every)
     passing = [store for store in stores if store not in lasting]
 
-    # A block is made long enough for any one state to fit in it.
     unit = math.lcm(PAGE_TOKENS, *(store.every or 1 for store in stores))
-    state = max((store.block_bytes(unit, kv_dtype) for store in passing if not store.every), default=0)
-    units = ceil_div(state, _bytes(lasting, unit, kv_dtype))
-    size = max(round_up(least_block_size, unit), units * unit)
+    states = [store.block_bytes(unit, kv_dtype) for store in passing if not store.every]
+    # A block is made long enough for any one state to fit in it, and all of them in a few.
+    needed = max([*states, ceil_div(sum(states), _STATE_GROUPS)])
+    units, least = ceil_div(needed, _bytes(lasting, unit, kv_dtype)), ceil_div(least_block_size, unit)
+    # States do not grow with the block, so a somewhat longer one may hold them with less to spare.
+    choices = range(units, units * 3 // 2 + 1) if units > least else [least]
+    shapes = (_pack(lasting, passing, count * unit, kv_dtype) for count in choices)
+    return min(shapes, key=lambda shape: shape.block_bytes * len(shape.groups))
 
+
+def _pack(lasting: tuple[Store, ...], passing: list[Store], size: int, kv_dtype: str) -> CacheShape:
     room = max(_bytes(own, size, kv_dtype) for own in (lasting, *((store,) for store in passing)))
     groups: list[list[Store]] = []
     for store in passing:

@@ -3,6 +3,7 @@ import random
 import pytest
 
 from greenroom.spec.cache_shape import Store, Tails, attention_store, shape_cache, state_store
+from greenroom.spec.recurrent import Convolution, Recurrence
 
 
 def test_sliding_layers_fill_blocks_of_the_full_layers_size():
@@ -16,6 +17,15 @@ def test_sliding_layers_fill_blocks_of_the_full_layers_size():
 def test_a_block_grows_until_a_state_fits():
     shape = shape_cache([attention_store(0, 1, 64), state_store(1, "state", 100, 64)], 16, "float16")
     assert (shape.block_size, shape.tails) == (112, Tails((1,), has_state=True))
+
+
+def test_many_states_share_a_few_groups_with_little_to_spare():
+    """The shapes are those of Qwen3.5-9B."""
+    kinds = [Convolution("conv", 4, (8192,)), Recurrence(16, 32, 128, 128)]
+    states = [kind.store(layer) for layer in range(8, 32) for kind in kinds]
+    shape = shape_cache([*(attention_store(layer, 4, 256) for layer in range(8)), *states], 16, "bfloat16")
+    assert (shape.block_size, shape.tails) == (224, Tails((1,) * 9, has_state=True))
+    assert sum(store.block_bytes(224, "bfloat16") for store in states) > 0.95 * 9 * shape.block_bytes
 
 
 def test_windows_are_kept_whole_if_no_layer_sees_everything():

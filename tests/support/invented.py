@@ -60,8 +60,10 @@ class InventedModel:
             return {(table[p // BLOCK], p % BLOCK): hash((*scope, *state.tokens[: p + 1])) for p in positions}
 
         # A state is read before the step writes any, and forgets all but its last certain position.
+        # A convolution also reaches back to the end of the block before.
         for state, start, _, _ in spans if has_state else ():
-            assert entries(state, len(lengths), start - 1, start).items() <= self.cache.items()
+            for end in (start, start - start % BLOCK):
+                assert entries(state, len(lengths), end - 1, end).items() <= self.cache.items()
         for state, start, count, _ in spans:
             for group in range(1 + len(lengths)):
                 self.cache |= entries(state, group, start, start + count)
