@@ -114,8 +114,11 @@ def _load_update(
     """A replayed guess has no query. It reads its key for one, and the answer is dropped."""
     keys, values, decays, strength, live = places
     is_replay = position < start
-    own = updates + (position - start).to(tl.int64) * UPDATE.end
-    own = tl.multiple_of(tl.where(is_replay, ring + position % _MOST_GUESSES * UPDATE.queries, own), 16)
+    new = updates + (position - start).to(tl.int64) * UPDATE.end
+    kept = ring + position % _MOST_GUESSES * UPDATE.queries
+    # As integers, since AMD's compiler cannot choose between pointers into two tensors.
+    own = tl.where(is_replay, kept.to(tl.int64), new.to(tl.int64))
+    own = tl.multiple_of(own.to(tl.pointer_type(tl.float32)), 16)
     queries = tl.multiple_of(own + tl.where(is_replay, 0, UPDATE.queries), 16)
     return (
         tl.load(queries + keys, live, 0.0),
