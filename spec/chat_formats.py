@@ -10,10 +10,12 @@ TOOL_PARSERS: dict[str, tuple[str, ...]] = {
     "granite": ("granite",),
     "deepseek_v3": ("deepseek_v3",),
     "deepseek_v31": ("deepseek_v31",),
+    **dict.fromkeys(("harmony", "openai", "gpt-oss"), ("harmony",)),
     "generic": ("generic",),
 }
 REASONING_PARSERS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("deepseek_r1", "deepseek_v3", "qwen3", "glm45"), ("think",)),
     "mistral": ("mistral",),
+    **dict.fromkeys(("harmony", "openai_gptoss", "gpt-oss"), ("harmony",)),
     "none": (),
 }

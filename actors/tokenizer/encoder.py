@@ -42,7 +42,9 @@ class Encoder:
         source = chat.template or vocabulary.chat_template
         self._renderer = ChatRenderer(vocabulary, source, chat) if source else None
         self._generates = checkpoint.task == "generate"
-        self.eos_token_ids = vocabulary.eos_ids(checkpoint)
+        self.eos_token_ids = vocabulary.eos_ids(checkpoint) | (
+            self._renderer.stop_ids if self._renderer else set()
+        )
 
     def encode(self, request: Generate, max_model_len: int) -> list[Encoded]:
         if request.n == 0:

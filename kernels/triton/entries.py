@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from greenroom.kernels.triton.cache import LayerCache, store_heads, block_stride, layer_memory, scale_places
+from greenroom.kernels.triton.cache import LayerCache, block_stride, layer_memory, scale_places, store_heads
 from greenroom.kernels.triton.numerics import Pointer, Scalar, Tile, from_fp8, row_tile, tile_places
 from greenroom.spec.cache_shape import Store
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from greenroom.spec.chat_formats import REASONING_PARSERS, TOOL_PARSERS
+from greenroom.spec.errors import SetupError
 
 MARKER = re.compile(r"(<[^<>]+>|\[/?[A-Z_]+\])")  # which may be one token of the vocabulary
 
@@ -96,10 +97,23 @@ _DEEPSEEK = ToolFormat(
     call_end="<｜tool▁call▁end｜>",
     end="<｜tool▁calls▁end｜>",
 )
+# gpt-oss's calls and reasoning are messages on channels, which harmony.py reads.
+HARMONY = ToolFormat(
+    name="harmony",
+    signs=("<|channel|>", "<|message|>"),
+    call_begin="<|channel|>commentary to=functions.",
+    name_end=" <|constrain|>json<|message|>",
+    call_end="<|call|>",
+    separator="<|start|>assistant",
+)
+HARMONY_REASONING = ReasoningFormat(
+    name="harmony", begin="<|channel|>analysis<|message|>", end="<|end|><|start|>assistant"
+)
 # In the order in which their signs are looked for.
 TOOL_FORMATS = {
     format.name: format
     for format in (
+        HARMONY,
         ToolFormat(
             name="mistral_args",
             signs=("[TOOL_CALLS]", "[ARGS]"),
@@ -150,6 +164,7 @@ TOOL_FORMATS = {
 REASONING_FORMATS = {
     "think": ReasoningFormat(name="think", begin="<think>", end="</think>", gap="\n\n"),
     "mistral": ReasoningFormat(name="mistral", begin="[THINK]", end="[/THINK]"),
+    "harmony": HARMONY_REASONING,
 }
 # Templates with these share a sign with a format above, but ask for arguments that are not JSON.
 _FOREIGN_SIGNS = ("<function=", "<arg_key>")
@@ -167,3 +182,21 @@ def choose_reasoning_format(template: str, parser: str | None) -> ReasoningForma
         return next((REASONING_FORMATS[name] for name in REASONING_PARSERS[parser]), None)
     shown = (each for each in REASONING_FORMATS.values() if each.begin in template or each.end in template)
     return next(shown, None)
+
+
+def choose_formats(
+    template: str, tool_parser: str | None, reasoning_parser: str | None
+) -> tuple[ToolFormat, ReasoningFormat | None]:
+    """Harmony shapes a whole answer, so it serves for both or for neither."""
+    tools = choose_tool_format(template, tool_parser)
+    reasoning = choose_reasoning_format(template, reasoning_parser)
+    if tools is not HARMONY and reasoning is not HARMONY_REASONING:
+        return tools, reasoning
+    if (tool_parser and tools is not HARMONY) or (
+        reasoning_parser and reasoning not in (None, HARMONY_REASONING)
+    ):
+        raise SetupError(
+            "The harmony format, of gpt-oss, cannot be mixed with another for tool calls or reasoning.",
+            "Leave out --tool-call-parser and --reasoning-parser, or give both.",
+        )
+    return HARMONY, reasoning if reasoning_parser else HARMONY_REASONING

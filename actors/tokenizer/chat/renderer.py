@@ -2,11 +2,13 @@
 
 import json
 import logging
+from collections.abc import Iterable
 from typing import Any
 
+from greenroom.actors.tokenizer.chat import harmony, harmony_prompt
 from greenroom.actors.tokenizer.chat.answer_form import AnswerForm
 from greenroom.actors.tokenizer.chat.control_tokens import ControlTokens
-from greenroom.actors.tokenizer.chat.formats import choose_reasoning_format, choose_tool_format
+from greenroom.actors.tokenizer.chat.formats import HARMONY, choose_formats
 from greenroom.actors.tokenizer.chat.template import ChatTemplate
 from greenroom.actors.tokenizer.chat.tool_prompt import ToolPrompter
 from greenroom.spec.errors import RequestError
@@ -22,9 +24,15 @@ class ChatRenderer:
         self._template = ChatTemplate(source, vocabulary.named_tokens)
         self._added_ids = vocabulary.added_ids
         self._allows_auto = options.auto_tool_choice
-        self._tools = choose_tool_format(source, options.tool_call_parser)
-        self._reasoning = choose_reasoning_format(source, options.reasoning_parser)
-        self._reasoning_markers = self._reasoning.markers if self._reasoning else frozenset()
+        self._tools, self._reasoning = choose_formats(
+            source, options.tool_call_parser, options.reasoning_parser
+        )
+        self._has_channels = self._tools is HARMONY
+        self._reasoning_markers = frozenset[str]()
+        if self._reasoning and not self._has_channels:
+            self._reasoning_markers = self._reasoning.markers
+        # Not every copy of gpt-oss lists the token that ends a call among those that stop it.
+        self.stop_ids = set(self._ids_of(harmony.STOPS if self._has_channels else ()).values())
         self._prompter = ToolPrompter(self._template, self._tools, "tool" in source)
         markers = self._tools.markers | self._reasoning_markers | {"<tool_response>", "</tool_response>"}
         self.control_tokens = ControlTokens(vocabulary, source, markers)
@@ -37,6 +45,8 @@ class ChatRenderer:
         variables = json.loads(prompt.variables)
         messages = list(map(self._shield_message, variables.pop("messages")))
         tools = shield(json.loads(prompt.tools.definitions)) if prompt.tools else []
+        if self._has_channels:
+            messages, tools = harmony_prompt.adapt_messages(messages), harmony_prompt.adapt_tools(tools)
         variables = shield(variables) | self._prompter.variables(messages, tools)
         return self._template.render(variables, prompt.continue_final_message)
 
@@ -57,10 +67,14 @@ class ChatRenderer:
                 'Use "required" or "none", or name a tool.',
                 "tool_choice",
             )
-        may_reason, begun = self._reasoning_state(prompt, rendered)
-        markers = (self._tools.markers if use else frozenset()) | (
-            self._reasoning_markers if may_reason else set()
-        )
+        open_kind = harmony.open_message(rendered) if self._has_channels else None
+        if self._has_channels:
+            may_reason, begun, markers = True, open_kind == "reasoning", harmony.MARKERS
+        else:
+            may_reason, begun = self._reasoning_state(prompt, rendered)
+            markers = (self._tools.markers if use else frozenset()) | (
+                self._reasoning_markers if may_reason else set()
+            )
         return AnswerForm(
             reasoning=self._reasoning if may_reason else None,
             reasoning_begun=begun,
@@ -70,8 +84,13 @@ class ChatRenderer:
             else frozenset(),
             only_calls=use is not None and use.choice == "required",
             constrained=constrained,
-            marker_ids={marker: self._added_ids[marker] for marker in markers if marker in self._added_ids},
+            has_channels=self._has_channels,
+            text_begun=open_kind == "text",
+            marker_ids=self._ids_of(markers),
         )
+
+    def _ids_of(self, markers: Iterable[str]) -> dict[str, int]:
+        return {marker: self._added_ids[marker] for marker in markers if marker in self._added_ids}
 
     def _reasoning_state(self, prompt: ChatPrompt, rendered: str) -> tuple[bool, bool]:
         """Whether the answer may hold reasoning, and whether the prompt has begun it."""

@@ -1,6 +1,7 @@
 """Joins a sequence's stream of text to the parser, which must know which text was a marker token."""
 
 from greenroom.actors.tokenizer.chat.answer_form import AnswerForm
+from greenroom.actors.tokenizer.chat.harmony import HarmonyParser
 from greenroom.actors.tokenizer.chat.parser import AnswerParser
 from greenroom.actors.tokenizer.chat.reader import flagged
 from greenroom.transport.messages import Part
@@ -8,7 +9,7 @@ from greenroom.transport.messages import Part
 
 class AnswerSplitter:
     def __init__(self, form: AnswerForm) -> None:
-        self._parser = AnswerParser(form)
+        self._parser = HarmonyParser(form) if form.has_channels else AnswerParser(form)
         self._markers = {token: marker for marker, token in form.marker_ids.items()}
         self._held = ""  # decoded, but perhaps the start of a stop string
         self._reasoning_tokens = 0

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from greenroom.actors.tokenizer.chat.answer_form import AnswerForm
-from greenroom.actors.tokenizer.chat.formats import MARKER, ReasoningFormat, ToolFormat
+from greenroom.actors.tokenizer.chat.formats import HARMONY_REASONING, MARKER, ToolFormat
+from greenroom.actors.tokenizer.chat.harmony import CHANNEL, CONSTRAIN, END, FUNCTIONS, MESSAGE, START
 from greenroom.actors.tokenizer.grammar.constraints import constraint_grammar, json_rule, quoted
 from greenroom.spec.errors import RequestError
 from greenroom.transport.messages import Constraint, ToolUse
@@ -33,7 +34,7 @@ def answer_grammar(form: AnswerForm, use: ToolUse | None, constraint: Constraint
     """None if the answer is free."""
     text = constraint_grammar(constraint) if constraint else None
     fields: tuple[str, ...] = (constraint.field,) if constraint else ()
-    rules = _Rules(form)
+    rules = _ChannelRules(form) if form.has_channels else _Rules(form)
     if use and form.tools:
         tools = [tool["function"] for tool in json.loads(use.definitions)]
         is_free = (
@@ -43,14 +44,15 @@ def answer_grammar(form: AnswerForm, use: ToolUse | None, constraint: Constraint
             return None
         answer = rules.calls_or_text(form.tools, tools, use, text)
         fields = ("tools",) if use.choice == "required" else (*fields, "tools")
+    elif text is None and use and form.has_channels:  # a call would end the answer, and leave it no text
+        answer, fields = rules.text(None), ("tool_choice",)
     elif text is None:
         return None
-    elif form.reasoning is None:
+    elif form.is_plain:
         return Grammar(text, fields)
     else:
-        answer = rules.nested(text)
-    reasoning = rules.reasoning(form.reasoning) if form.reasoning else ""
-    return Grammar("\n".join([f"start: {reasoning} ({answer})", *rules.lines]), fields)
+        answer = rules.text(text)
+    return Grammar("\n".join([f"start: {rules.lead()} ({answer})", *rules.lines]), fields)
 
 
 class _Rules:
@@ -82,10 +84,13 @@ class _Rules:
             return f"{text} {self._literal(marker)}"
         return self._define("through", f"{text} {quoted(marker)}", "[lazy]")
 
-    def nested(self, grammar: str) -> str:
-        return self._define("text", f"%lark {{\n{grammar}\n}}")
+    def text(self, grammar: str | None) -> str:
+        return _ANY_TEXT if grammar is None else self._define("text", f"%lark {{\n{grammar}\n}}")
 
-    def reasoning(self, format: ReasoningFormat) -> str:
+    def lead(self) -> str:
+        """What comes before the calls or the text."""
+        if (format := self._form.reasoning) is None:
+            return ""
         rest = f"{self._through(_ANY_TEXT, format.end)} {self._literal(format.gap)}"
         return rest if self._form.reasoning_begun else f"({self._literal(format.begin)} {rest})?"
 
@@ -97,7 +102,7 @@ class _Rules:
         if use.choice == "required":
             return f"({opening})? {calls}" if bare else f"{opening} {calls}"
         if text is not None:
-            return f"{opening} {calls} | {self.nested(text)}"
+            return f"{opening} {calls} | {self.text(text)}"
         free = _ANY_TEXT
         if bare:  # text that starts as a call does could be read as one that no schema has checked
             first = re.escape(format.after_opening[:1] or "{")
@@ -117,6 +122,10 @@ class _Rules:
         return self._define("calls", f"{space} {lead} {call} {more} {self._literal(format.end)}")
 
     def _body(self, format: ToolFormat, tool: dict[str, Any], use: ToolUse) -> str:
+        before, after = map(self._literal, format.around_arguments(tool["name"]))
+        return self._define("body", f"{before} {self._arguments(tool, use)} {after}")
+
+    def _arguments(self, tool: dict[str, Any], use: ToolUse) -> str:
         schema = {"type": "object"}
         if tool.get("strict") or use.choice == "required":
             schema |= tool.get("parameters", _NO_PARAMETERS)
@@ -124,5 +133,51 @@ class _Rules:
             raise RequestError(
                 f"In `tools`, the parameters of {tool['name']!r:.100} are not an object.", "tools"
             )
-        before, after = map(self._literal, format.around_arguments(tool["name"]))
-        return self._define("body", f"{before} {json_rule(schema, 'tools')} {after}")
+        return json_rule(schema, "tools")
+
+
+class _ChannelRules(_Rules):
+    """For the harmony format. The token that closes the last message is one that ends the answer."""
+
+    def lead(self) -> str:
+        if self._form.text_begun:
+            return ""
+        if self._form.reasoning_begun:
+            return self._rest_of_message()
+        role = f"({self._literal(f'{START}assistant')})?"
+        if self._form.reasoning is None:
+            return role
+        return f"{role} ({self._literal(HARMONY_REASONING.begin)} {self._rest_of_message()})?"
+
+    def text(self, grammar: str | None) -> str:
+        body = super().text(grammar)
+        return (
+            body
+            if self._form.text_begun
+            else f"{self._literal(f'{CHANNEL}final')} {self._header_end()} {body}"
+        )
+
+    def calls_or_text(
+        self, format: ToolFormat, tools: list[dict[str, Any]], use: ToolUse, text: str | None
+    ) -> str:
+        allowed = (tool for tool in tools if not use.only or tool["name"] in use.only)
+        call = self._define("call", " | ".join(self._call(tool, use) for tool in allowed))
+        if self._form.text_begun:
+            call = f"{self._literal(HARMONY_REASONING.end)} {call}"
+        if use.choice == "required":
+            return call
+        if text is not None or self._form.text_begun:
+            return f"{call} | {self.text(text)}"
+        preamble = f"{self._literal(f'{CHANNEL}commentary{MESSAGE}')} {self._rest_of_message()}"
+        return f"({preamble})? ({call} | {self.text(None)})"
+
+    def _call(self, tool: dict[str, Any], use: ToolUse) -> str:
+        """The model writes the recipient after the channel, and its template writes it before."""
+        to, channel = quoted(f" to={FUNCTIONS}{tool['name']}"), self._literal(f"{CHANNEL}commentary")
+        return f"({channel} {to} | {to} {channel}) {self._header_end()} {self._arguments(tool, use)}"
+
+    def _header_end(self) -> str:
+        return f'(" json" | " "? {self._literal(f"{CONSTRAIN}json")})? {self._literal(MESSAGE)}'
+
+    def _rest_of_message(self) -> str:
+        return f"{self._through(_ANY_TEXT, END)} {self._literal(f'{START}assistant')}"
