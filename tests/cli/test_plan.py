@@ -125,6 +125,11 @@ def test_gpt_oss_120b(plan, saved):
     assert held == {None: 131072, 128: 160} and planned["kv"]["dtype"] == "bfloat16"
 
 
+def test_deepseek_v32_at_a_million_tokens(printed, saved):
+    config = json.loads((SHAPES / "deepseek_v32.json").read_text()) | {"num_hidden_layers": 61}
+    assert "(83.88 GiB)" in printed(saved(config), "--length", 2**20, "--device", "b200")
+
+
 @pytest.mark.parametrize("path", sorted(SHAPES.glob("*.json")), ids=lambda path: path.stem)
 def test_every_family_has_a_plan(printed, path):
     assert "Sequences that fit on b200" in printed(path, "--device", "b200")
