@@ -33,6 +33,15 @@ class Capacity:
     max_length: int = 0
     activation_dtype: str = "float32"
     groups: Mapping[StoreId, int] | None = None  # each store's cache group, where there are several
+    host_stores: frozenset[StoreId] = frozenset()  # those that a device leaves in the host's memory
+
+    @property
+    def num_slots(self) -> int:
+        return self.max_sequences or self.max_rows
+
+    @property
+    def longest(self) -> int:
+        return self.max_length or self.num_blocks * self.block_size
 
     def group(self, store: Store) -> int:
         return self.groups[store.id] if self.groups else 0
@@ -47,6 +56,7 @@ class SequenceState:
     masks: Array | None = None
     second_segment: int | None = None  # as in a WholeSequence
     num_guesses: int = 0  # that end the next span. The span after it may begin at any of them
+    slot: int = 0  # its own while it runs. Some ops keep a little for each
 
 
 # (sequence, start, count, outputs): compute `count` positions from `start`, and give the token that
@@ -119,6 +129,9 @@ class DeviceExecutor(Executor, Protocol):
     def allocate_cache(self, num_blocks: int) -> None: ...
     def forward(self, spans: list[Span]) -> None: ...
     def sample(self, spans: list[Span]) -> QueuedStep: ...
+
+    def buffer_counts(self) -> tuple[int, int]:
+        """With `host_stores`: the runs that finished steps have chosen, and those read from the host."""
 
 
 class Backend(Protocol):

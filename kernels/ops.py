@@ -17,6 +17,7 @@ from greenroom.spec.encoder_config import Pooling
 if TYPE_CHECKING:
     from greenroom.kernels.latent_ops import LatentOps
     from greenroom.kernels.recurrent_ops import RecurrentOps
+    from greenroom.kernels.sparse_ops import SparseOps
 
 Tensor = Any
 Matrix = Any  # a linear map, with its bias if it has one
@@ -77,6 +78,9 @@ class Ops(Protocol):
 
     @property
     def recurrent(self) -> "RecurrentOps": ...
+
+    @property
+    def sparse(self) -> "SparseOps": ...
 
     def embed(self, table: Matrix, scale: float = 1.0) -> Tensor:
         """scale * table[token], for each row's token."""

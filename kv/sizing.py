@@ -1,9 +1,9 @@
 """How many KV blocks to have, and so how long a sequence can be."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from greenroom.spec.block_layout import PAGE_TOKENS
-from greenroom.spec.cache_shape import CacheShape, shape_cache
+from greenroom.spec.cache_shape import CacheShape, StoreId, shape_cache
 from greenroom.spec.errors import SetupError
 from greenroom.spec.model_config import ModelConfig
 from greenroom.spec.options import BatchOptions, WorkerOptions
@@ -91,7 +91,12 @@ def plan_cache(
 
 
 def fit_cache(
-    config: ModelConfig, options: WorkerOptions, batch: BatchOptions, shape: CacheShape, room: Room
+    config: ModelConfig,
+    options: WorkerOptions,
+    batch: BatchOptions,
+    shape: CacheShape,
+    room: Room,
+    most_blocks: int | None = None,
 ) -> CachePlan:
     wanted_len = wanted_length(config, options)
     block_bytes = shape.block_bytes
@@ -119,6 +124,8 @@ def fit_cache(
         )
 
     num_blocks = size // block_bytes
+    if most_blocks is not None and most_blocks < num_blocks:
+        num_blocks, reason = most_blocks, "as many blocks as --hisparse holds"
     tokens = shape.longest(num_blocks)
     explanation = [
         f"KV cache: {format_size(num_blocks * block_bytes)} ({reason}): "
@@ -129,3 +136,35 @@ def fit_cache(
             f"The context is cut from {wanted_len:,} to the {tokens:,} tokens that the KV cache holds"
         )
     return CachePlan(num_blocks, min(wanted_len, tokens), explanation)
+
+
+def fit_split_cache(
+    config: ModelConfig,
+    options: WorkerOptions,
+    batch: BatchOptions,
+    shape: CacheShape,
+    host_stores: frozenset[StoreId],
+    free: int,
+    room: Room,
+) -> CachePlan:
+    """For HiSparse. A block has a part in the host's memory, which has `free` left, and one in `room`."""
+    size, [stores] = options.hisparse_bytes or 0, shape.groups
+    on_device = replace(shape, groups=(tuple(store for store in stores if store.id not in host_stores),))
+    block_bytes = shape.block_bytes - on_device.block_bytes
+    least_len = options.max_model_len or 1
+    if size < (least := shape.blocks_for(least_len) * block_bytes):
+        raise SetupError(
+            f"--hisparse {format_size(size)} is too small: the least that will do is {format_size(least)}.",
+            "Raise it, or lower --max-model-len.",
+        )
+    if size > free:
+        raise SetupError(
+            f"Too little memory: --hisparse asks for {format_size(size)}, and {format_size(free)} is free.",
+            "Lower it, or free some.",
+        )
+    plan = fit_cache(config, options, batch, on_device, room, size // block_bytes)
+    plan.explanation.append(
+        f"HiSparse: the keys and values of {len(host_stores)} layers take "
+        f"{format_size(plan.num_blocks * block_bytes)} more, in the host's memory"
+    )
+    return plan

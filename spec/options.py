@@ -14,6 +14,8 @@ SPECULATION_MODES = ("auto", "off", "suffix")
 ROUTING_POLICIES = ("cache-aware", "round-robin")
 DISAGGREGATION_MODES = ("auto", "always", "never")
 KV_TRANSFERS = ("auto", "nixl")
+SPARSE_METHODS = ("quest", "rocketkv", "skip-softmax")
+SPARSE_BUDGET, SPARSE_THRESHOLD = 1024, 1.0
 CPU_STEP_TOKENS, GPU_STEP_TOKENS = 256, 2048  # enough to keep the arithmetic busy
 
 
@@ -55,6 +57,10 @@ class WorkerOptions(msgspec.Struct, frozen=True, kw_only=True):
     exact: bool = False
     enforce_eager: bool = False
     gpu_memory_utilization: float | None = None
+    sparse_attention: str | None = None  # one of SPARSE_METHODS
+    sparse_budget: int | None = None  # tokens
+    sparse_threshold: float | None = None
+    hisparse_bytes: int | None = None  # of the host's memory
 
 
 class TierOptions(msgspec.Struct, frozen=True, kw_only=True):

@@ -86,7 +86,7 @@ class Runner:
     def _admit(self, new: Admission) -> None:
         tables = [array("i") for _ in range(self._num_cache_groups)]
         sampler = self.backend.sampler(new.sampling, new.prompt_length)
-        self._slots[new.slot] = SequenceState(array("i", new.token_ids), tables, sampler)
+        self._slots[new.slot] = SequenceState(array("i", new.token_ids), tables, sampler, slot=new.slot)
         if new.grammar is None:
             self._constrained.pop(new.slot, None)
         else:
@@ -133,6 +133,7 @@ class OverlappingRunner(Runner):
     def __init__(self, backend: Backend, executor: DeviceExecutor, num_cache_groups: int = 1) -> None:
         super().__init__(backend, executor, num_cache_groups)
         self._device_executor = executor
+        self._buffer_counts = (0, 0)
         self._in_flight: deque[Batch] = deque()
         self._to_wait_for: queue.SimpleQueue[QueuedStep] = queue.SimpleQueue()
 
@@ -158,6 +159,10 @@ class OverlappingRunner(Runner):
         result = self._settle(batch, batch.queued.result())
         if self._in_flight:
             self._sample(self._in_flight[0])
+        before, now = self._buffer_counts, self._device_executor.buffer_counts()
+        if now != before:
+            self._buffer_counts = now
+            result = msgspec.structs.replace(result, hisparse=(now[0] - before[0], now[1] - before[1]))
         return result
 
     def _sample(self, batch: Batch) -> None:

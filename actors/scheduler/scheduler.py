@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from greenroom.actors.scheduler.borrower import Borrower
 from greenroom.actors.scheduler.prefix_cache import PrefixCache
 from greenroom.actors.scheduler.sequence import Hold, Sequence
@@ -67,7 +69,7 @@ class Scheduler:
         self.overlaps = cache.steps_in_flight > 1
         self._options = options = options.or_step_tokens(cache.default_step_tokens)
         self._block_size = cache.block_size
-        self._model_key = cache.model_key
+        self._info = cache
         self._tables = Tables(self.cache)
         self._has_state = cache.tails.has_state
         self._filling: set[BlockKey] = set()  # blocks that the step being scheduled completes, if of state
@@ -104,7 +106,9 @@ class Scheduler:
 
     def submit(self, new: Submit, grammar: int | None = None, is_loan: bool = False) -> None:
         """A replay is no special case: it has more tokens known, as one that was preempted does."""
-        length = len(new.token_ids) - new.num_generated
+        length, source = len(new.token_ids) - new.num_generated, new.source
+        if source and self._info.has_sparse_answers:  # a lender takes every token for a prompt's
+            source = replace(source, num_blocks=min(source.num_blocks, length // self._block_size))
         sequence = self._sequences[new.sequence_id] = Sequence(
             id=new.sequence_id,
             tokens=list(new.token_ids),
@@ -113,13 +117,15 @@ class Scheduler:
             max_tokens=new.max_tokens,
             order=(new.priority, next(self._arrivals)),
             scope=new.scope,
-            scope_key=scope_key(self._model_key, new.scope.tenant, new.scope.salt),
+            scope_key=scope_key(self._info.model_key, new.scope.tenant, new.scope.salt),
             arrived_at=time.monotonic(),
             grammar=grammar,
             trace=new.trace,
             session=new.session,
-            source=new.source,
+            source=source,
             is_loan=is_loan,
+            has_sparse_answer=self._info.has_sparse_answers,
+            voters=self._info.voters,
             num_to_score=0 if new.sampling.prompt_logprobs is None else length - 1 - new.num_scored,
         )
         sequence.marks.add(self.cache.prompt_mark(sequence))
@@ -246,6 +252,9 @@ class Scheduler:
             elif rows:
                 sequence.forced = result.forced.get(slot)
                 outputs.append(self._take_rows(sequence, result, row - rows, rows, draft))
+        if result.hisparse:
+            self.tally["hisparse_lookups"] += result.hisparse[0]
+            self.tally["hisparse_misses"] += result.hisparse[1]
         self.tally["steps"] += 1
         self.tally["model_s"] += result.model_s
         if result.number != self._first_after_idle:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from greenroom.kv.keys import BlockKey, block_key
+from greenroom.kv.keys import BlockKey, answer_key, block_key
 from greenroom.spec.sampling import SamplingParams
 from greenroom.transport.messages import Scope, Session, Source
 from greenroom.transport.tracing import record_span
@@ -34,6 +34,8 @@ class Sequence:
     session: Session | None = None
     source: Source | None = None  # until it has been asked, and has given what it will
     is_loan: bool = False  # it is computed for another engine, and answers nobody
+    has_sparse_answer: bool = False  # these two are as in CacheInfo
+    voters: int = 0
 
     holds: set[Hold] = field(default_factory=set)
     slot: int | None = None  # while running
@@ -65,6 +67,13 @@ class Sequence:
         return len(self.tokens) - 1 - self.num_to_score
 
     @property
+    def reusable_tokens(self) -> int:
+        """Those that cached blocks can now stand in for."""
+        if self.voters and self.num_scheduled < self.prompt_length:
+            return min(self.first_output_position, max(0, self.prompt_length - self.voters))
+        return self.first_output_position
+
+    @property
     def gap(self) -> int:
         """Known tokens that are in no step yet. With none, a step in flight is about to give the next."""
         return len(self.tokens) - self.num_scheduled
@@ -78,9 +87,10 @@ class Sequence:
         keys = self._keys
         while len(keys) < end:
             start = len(keys) * block_size
-            keys.append(
-                block_key(keys[-1] if keys else self.scope_key, self.tokens[start : start + block_size])
-            )
+            parent = keys[-1] if keys else self.scope_key
+            if self.has_sparse_answer and len(keys) == self.prompt_length // block_size:
+                parent = answer_key(parent, self.prompt_length)
+            keys.append(block_key(parent, self.tokens[start : start + block_size]))
         return keys[first:end]
 
     def record_spans(self) -> None:

@@ -57,6 +57,11 @@ class CpuExecutor:
     def logits(self, rows: int) -> Array:
         return self._logits.memory[:rows, : self._logits.width]
 
+    def sparse_reads(self) -> tuple[int, int]:
+        """So far: the tokens that sparse attention could see, and those whose values it read."""
+        reads = self._recorder.sparse.reads
+        return reads.visible, reads.read
+
     @property
     def block_layout(self) -> BlockLayout:
         return self._recorder.places.layout("pages")

@@ -13,6 +13,7 @@ from greenroom.kernels.backend import Capacity
 from greenroom.kernels.cpu.latent import LatentRecorder
 from greenroom.kernels.cpu.memory import Arena
 from greenroom.kernels.cpu.recurrent import RecurrentRecorder
+from greenroom.kernels.cpu.sparse import SparseRecorder
 from greenroom.kernels.ops import SILU, Activation, AttentionLayer, Gate, GatedMlp, Gating, Routing
 from greenroom.kernels.placing import Places
 from greenroom.kernels.weights import GROUP, Array
@@ -63,6 +64,7 @@ class Recorder:
         self.borrowed: list[object] = []  # native ops hold bare pointers into these
         self.latent = LatentRecorder(self)
         self.recurrent = RecurrentRecorder(self)
+        self.sparse = SparseRecorder(self)
 
     def embed(self, table: PackedMatrix, scale: float = 1.0) -> Symbol:
         out = self.new(table.inputs)
@@ -140,18 +142,22 @@ class Recorder:
         sinks: Array | None = None,
     ) -> Symbol:
         q, k, v = self.computed(q), self.computed(k), self.computed(v)
-        assert q.width == layer.heads * layer.head_dim and rotation.width <= layer.head_dim
-        assert k.width == v.width == layer.kv_heads * layer.head_dim
-        out = self.new(q.width)
-        assert sinks is None or len(sinks) == layer.heads
-        sink_list = [] if sinks is None else sinks.tolist()
-        shape = self.native.AttentionShape(
-            layer.heads, layer.kv_heads, layer.head_dim, layer.window or 0, layer.scale, sink_list
-        )
+        shape, out = self.attention_shape(q, k, v, rotation, layer, sinks), self.new(q.width)
         self.program.attention(
             q.native, k.native, v.native, rotation.native, shape, self.store(layer.store), out.native
         )
         return out
+
+    def attention_shape(
+        self, q: Symbol, k: Symbol, v: Symbol, rotation: Symbol, layer: AttentionLayer, sinks: Array | None
+    ) -> Any:
+        assert q.width == layer.heads * layer.head_dim and rotation.width <= layer.head_dim
+        assert k.width == v.width == layer.kv_heads * layer.head_dim
+        assert sinks is None or len(sinks) == layer.heads
+        sink_list = [] if sinks is None else sinks.tolist()
+        return self.native.AttentionShape(
+            layer.heads, layer.kv_heads, layer.head_dim, layer.window or 0, layer.scale, sink_list
+        )
 
     def experts(
         self,

@@ -9,6 +9,7 @@ from greenroom.kernels.backend import Capacity, Forward, Span, WholeSequence, wh
 from greenroom.kernels.reference.cache import ReferenceCache
 from greenroom.kernels.reference.ops import Linear, ReferenceOps
 from greenroom.kernels.reference.sampler import ReferenceSampler, sample_spans
+from greenroom.kernels.reference.sparse import Votes
 from greenroom.kernels.weights import GROUP, Array, Dense, Quantized, Weight
 from greenroom.spec.block_layout import KV_BYTES
 from greenroom.spec.sampling import SamplingParams, TokenScores
@@ -19,17 +20,18 @@ class ReferenceExecutor:
         self._forward = forward
         self._tick = tick
         self._cache = ReferenceCache(capacity)
+        self._votes: Votes = {}
         self._logits = torch.empty(0)
 
     @torch.inference_mode()
     def run(self, spans: list[Span]) -> tuple[list[int], dict[int, TokenScores]]:
-        self._logits = self._forward(ReferenceOps(spans, self._cache, self._tick))
+        self._logits = self._forward(ReferenceOps(spans, self._cache, self._tick, self._votes))
         return sample_spans(self._logits, spans, self._tick)
 
     @torch.inference_mode()
     def encode(self, sequences: list[WholeSequence]) -> Array:
         spans = whole_spans(sequences)
-        self._logits = self._forward(ReferenceOps(spans, self._cache, self._tick))
+        self._logits = self._forward(ReferenceOps(spans, self._cache, self._tick, self._votes))
         return self.logits(len(sequences))
 
     def logits(self, rows: int) -> Array:

@@ -12,6 +12,7 @@ from greenroom.kernels.ops import SILU, Activation, AttentionLayer, Gate, GatedM
 from greenroom.kernels.reference.cache import ReferenceCache
 from greenroom.kernels.reference.latent import ReferenceLatentOps
 from greenroom.kernels.reference.recurrent import ReferenceRecurrentOps
+from greenroom.kernels.reference.sparse import ReferenceSparseOps, Votes
 from greenroom.kernels.weights import Array
 from greenroom.spec.encoder_config import Pooling
 
@@ -30,9 +31,12 @@ class Linear(NamedTuple):
 
 
 class ReferenceOps:
-    """The ops of one step. The cache outlives it."""
+    """The ops of one step. The cache and the votes outlive it."""
 
-    def __init__(self, spans: list[Span], cache: ReferenceCache, tick: Callable[[], None]) -> None:
+    def __init__(
+        self, spans: list[Span], cache: ReferenceCache, tick: Callable[[], None], votes: Votes
+    ) -> None:
+        self._votes = votes
         self.spans = spans
         self.cache = cache
         self.tick = tick
@@ -45,6 +49,10 @@ class ReferenceOps:
     @property
     def recurrent(self) -> ReferenceRecurrentOps:
         return ReferenceRecurrentOps(self)
+
+    @property
+    def sparse(self) -> ReferenceSparseOps:
+        return ReferenceSparseOps(self, self._votes)
 
     def embed(self, table: Linear, scale: float = 1.0) -> Tensor:
         ids = [
@@ -89,6 +97,16 @@ class ReferenceOps:
     def by_span(self, x: Tensor) -> Iterator[tuple[Span, Tensor]]:
         return zip(self.spans, torch.split(x, self.counts), strict=True)
 
+    def rotated(self, x: Tensor, rotation: Tensor, head_dim: int) -> Tensor:
+        return _rotate(torch.unflatten(x, -1, (-1, head_dim)), rotation)
+
+    def write(self, q: Tensor, k: Tensor, v: Tensor, rotation: Tensor, layer: AttentionLayer) -> Tensor:
+        """The first half of attention. Returns the rotated queries, by head."""
+        q, k = (self.rotated(x, rotation, layer.head_dim) for x in (q, k))
+        for (state, start, _, _), new in self.by_span(torch.cat([k, v.reshape(k.shape)], dim=1)):
+            self.cache.write(layer.store, state, start, new)
+        return q
+
     def attention(
         self,
         q: Tensor,
@@ -98,11 +116,7 @@ class ReferenceOps:
         layer: AttentionLayer,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        q, k, v = (torch.unflatten(x, -1, (-1, layer.head_dim)) for x in (q, k, v))
-        q, k = _rotate(q, rotation), _rotate(k, rotation)
-        for (state, start, _, _), new in self.by_span(torch.cat([k, v], dim=1)):
-            self.cache.write(layer.store, state, start, new)
-        outputs = []
+        q, outputs = self.write(q, k, v, rotation, layer), []
         for (state, start, count, _), queries in self.by_span(q):
             self.tick()
             first = max(0, start + 1 - layer.window) if layer.window else 0

@@ -10,9 +10,10 @@ import triton.language as tl
 
 from greenroom.kernels.ops import AttentionLayer
 from greenroom.kernels.triton import attention_plan as plan
-from greenroom.kernels.triton.cache import LayerCache, block_stride, layer_memory, scale_places
+from greenroom.kernels.triton.cache import LayerCache, block_stride, layer_memory, read_heads
 from greenroom.kernels.triton.device import Device
-from greenroom.kernels.triton.numerics import Pointer, Scalar, Tile, from_fp8
+from greenroom.kernels.triton.numerics import Pointer, Scalar, Tile
+from greenroom.kernels.triton.skipping import extend_by_scores, kept_scores
 from greenroom.kernels.triton.softmax import NO_PEAK, empty_part, extend, merge, normalise
 from greenroom.kernels.weights import Array
 from greenroom.spec.block_layout import KV_BYTES
@@ -22,32 +23,6 @@ _TASK_WORDS, _MERGE_WORDS = tl.constexpr(plan.TASK_WORDS), tl.constexpr(plan.MER
 _MOST_PARTS = 4096
 _MOST_PROGRAMS = 65535  # along a grid's second axis
 _NARROW_TILES = 4  # a span that would need more of them gets wide ones
-
-
-@triton.jit
-def _read(
-    slabs: Tile,
-    tokens: Tile,
-    inside: Tile,
-    queries: Tile,
-    DIM: tl.constexpr,
-    BLOCK_SIZE: tl.constexpr,
-    HEAD_STRIDE: tl.constexpr,
-    NATIVE_FP8: tl.constexpr,
-) -> Tile:
-    """A head for each token, with the width and type of `queries`."""
-    channels = tl.arange(0, queries.shape[1])[None, :]
-    values = tl.load(
-        (slabs + tokens * HEAD_STRIDE)[:, None] + channels, inside[:, None] & (channels < DIM), 0
-    )
-    if values.dtype == tl.int8:
-        scales = tl.load(scale_places(slabs, tokens, BLOCK_SIZE, HEAD_STRIDE), inside, 0.0)
-        values = values.to(tl.float32) * scales[:, None]
-    elif values.dtype == tl.uint8:
-        values = from_fp8(values, NATIVE_FP8)
-    if values.dtype != queries.dtype:
-        values = values.to(tl.float32).to(queries.dtype)
-    return values
 
 
 @triton.jit
@@ -61,6 +36,7 @@ def _attend(
     end: Scalar,
     scale: Scalar,
     window: Scalar,
+    threshold: Scalar,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
@@ -78,11 +54,20 @@ def _attend(
         inside = (places >= begin) & (places < end)
         blocks = tl.load(table + places // BLOCK_SIZE, inside, 0).to(tl.int64)
         slabs, tokens = head_memory + blocks * stride, places % BLOCK_SIZE
-        keys = _read(slabs, tokens, inside, queries, DIM, BLOCK_SIZE, HEAD_STRIDE, NATIVE_FP8)
-        values = _read(slabs + TO_VALUES, tokens, inside, queries, DIM, BLOCK_SIZE, HEAD_STRIDE, NATIVE_FP8)
+        keys = read_heads(slabs, tokens, inside, queries, DIM, BLOCK_SIZE, HEAD_STRIDE, NATIVE_FP8)
+        slabs += TO_VALUES
         distances = positions[:, None] - places[None, :]
         visible = (distances >= 0) & (distances < window)
-        peak, weight, sums = extend(peak, weight, sums, queries, keys, values, visible, scale)
+        if threshold is None:
+            values = read_heads(slabs, tokens, inside, queries, DIM, BLOCK_SIZE, HEAD_STRIDE, NATIVE_FP8)
+            peak, weight, sums = extend(peak, weight, sums, queries, keys, values, visible, scale)
+        else:
+            least = tl.minimum(threshold / (positions + 1), 1.0)
+            scores = kept_scores(peak, queries, keys, visible, scale, least)
+            wanted = inside & (tl.max(scores, 0) > float("-inf"))
+            if tl.max(wanted.to(tl.int32), 0) > 0:
+                values = read_heads(slabs, tokens, wanted, queries, DIM, BLOCK_SIZE, HEAD_STRIDE, NATIVE_FP8)
+                peak, weight, sums = extend_by_scores(peak, weight, sums, scores, values)
     return peak, weight, sums
 
 
@@ -98,6 +83,7 @@ def _attention_kernel(
     out: Pointer,
     scale: Scalar,
     window: Scalar,
+    threshold: Scalar,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -128,19 +114,21 @@ def _attention_kernel(
         wanted = live[:, None] & (channels < DIM)
         queries = tl.load(q + places, wanted, 0.0)
 
-        if EXACT:
+        if threshold is not None:  # a row that is not there must keep no page
+            positions = tl.where(live, positions, -1)
+        if EXACT and threshold is None:
             peak, weight, sums = empty_part(QUERIES, CHANNELS)
             for edge in range(begin // _SEGMENT * _SEGMENT, end, _SEGMENT):
                 own_begin, own_end = tl.maximum(begin, edge), tl.minimum(end, edge + _SEGMENT)
                 later_peak, later_weight, later_sums = _attend(
-                    queries, positions, memory, stride, table, own_begin, own_end,
-                    scale, window, KV_HEADS, DIM, BLOCK_SIZE, HEAD_STRIDE, SLAB_STRIDE, NATIVE_FP8, KEYS,
+                    queries, positions, memory, stride, table, own_begin, own_end, scale, window,
+                    None, KV_HEADS, DIM, BLOCK_SIZE, HEAD_STRIDE, SLAB_STRIDE, NATIVE_FP8, KEYS,
                 )  # fmt: skip
                 peak, weight, sums = merge(peak, weight, sums, later_peak, later_weight, later_sums)
         else:
             peak, weight, sums = _attend(
-                queries, positions, memory, stride, table, begin, end,
-                scale, window, KV_HEADS, DIM, BLOCK_SIZE, HEAD_STRIDE, SLAB_STRIDE, NATIVE_FP8, KEYS,
+                queries, positions, memory, stride, table, begin, end, scale, window,
+                threshold, KV_HEADS, DIM, BLOCK_SIZE, HEAD_STRIDE, SLAB_STRIDE, NATIVE_FP8, KEYS,
             )  # fmt: skip
 
         first_part = tl.load(task + 6).to(tl.int64)
@@ -194,6 +182,16 @@ class Counts(NamedTuple):
     merges: int
 
 
+class Sparing(NamedTuple):
+    """What attention leaves out."""
+
+    prompts_only: bool = False  # later rows are another kernel's
+    threshold: float | None = None  # of skip-softmax. It needs a row's keys in order, so none are split
+
+
+DENSE = Sparing()
+
+
 @dataclass(frozen=True)
 class _Tiling:
     splitter: plan.Splitter
@@ -212,7 +210,17 @@ class Attention:
 
     LISTING_WORDS = 12  # (place, count) of the narrow tasks, wide tasks and merges, each aligned
 
-    def __init__(self, device: Device, layer: AttentionLayer, dtype: str, kv_dtype: str, exact: bool) -> None:
+    def __init__(
+        self,
+        device: Device,
+        layer: AttentionLayer,
+        dtype: str,
+        kv_dtype: str,
+        exact: bool,
+        sparing: Sparing = DENSE,
+    ) -> None:
+        self.sparing = sparing
+        self._room = _MOST_PARTS if sparing.threshold is None else 0
         self._device = device
         self._layer = layer
         self._exact = exact
@@ -247,10 +255,10 @@ class Attention:
         """The narrow tasks, the wide tasks and the merges."""
         is_wide = spans.counts > _NARROW_TILES * self._narrow.splitter.rows_per_tile
         if all_narrow or self._exact or not is_wide.any():
-            narrow = self._narrow.splitter.cut(spans, 0, _MOST_PARTS)
+            narrow = self._narrow.splitter.cut(spans, 0, self._room)
             return narrow.tasks, narrow.tasks[:0], narrow.merges
-        narrow = self._narrow.splitter.cut(spans.select(~is_wide), 0, _MOST_PARTS)
-        wide = self._wide.splitter.cut(spans.select(is_wide), narrow.end_of_parts, _MOST_PARTS)
+        narrow = self._narrow.splitter.cut(spans.select(~is_wide), 0, self._room)
+        wide = self._wide.splitter.cut(spans.select(is_wide), narrow.end_of_parts, self._room)
         return narrow.tasks, wide.tasks, np.concatenate([narrow.merges, wide.merges])
 
     def counts_for_graph(self, rows: int) -> Counts:
@@ -276,7 +284,7 @@ class Attention:
             if count:
                 _attention_kernel[layer.kv_heads, min(count, _MOST_PROGRAMS)](
                     *(words, listing[at:], queries, cache.address, sinks, *parts, out),
-                    *(scale, tiling.splitter.window),
+                    *(scale, tiling.splitter.window, self.sparing.threshold),
                     KV_HEADS=layer.kv_heads,
                     ELEMENT=cache.element,
                     BLOCK_SIZE=cache.block_size,

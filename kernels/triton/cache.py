@@ -2,10 +2,13 @@
 
 An attention layer's part of a block is [keys, values][head] of slabs. A slab is [token][channel], followed in
 int8 by a float32 scale for each token. Kernels find the memory through a table of addresses, so graphs can
-be captured before it exists, and it can take just the memory that they leave.
+be captured before it exists, and it can take just the memory that they leave. That is also how
+a store can lie in the host's memory: a block then has two parts, under one number.
 """
 
+from collections import Counter
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import triton
@@ -13,9 +16,9 @@ import triton.language as tl
 
 from greenroom.kernels.backend import Capacity
 from greenroom.kernels.ops import AttentionLayer
-from greenroom.kernels.placing import Place, Places
+from greenroom.kernels.placing import Places
 from greenroom.kernels.triton.device import Device
-from greenroom.kernels.triton.numerics import Pointer, Scalar, Tile, row_tile, tile_places, to_fp8
+from greenroom.kernels.triton.numerics import Pointer, Scalar, Tile, from_fp8, row_tile, tile_places, to_fp8
 from greenroom.spec.block_layout import KV_BYTES, PAGE_TOKENS, BlockLayout, head_bytes
 from greenroom.spec.cache_shape import Store
 from greenroom.spec.sizes import round_up
@@ -44,6 +47,20 @@ class LayerCache:
     head_stride: int  # a vector's channels, padded so that every entry's are aligned
     slab_stride: int  # one vector of every entry
 
+    @property
+    def torch_element(self) -> torch.dtype:
+        name = next(name for name, element in _ELEMENTS.items() if element == self.element)
+        return torch.uint8 if name == "fp8" else getattr(torch, name)
+
+
+class _Part(NamedTuple):
+    """Some bytes of every block."""
+
+    is_on_host: bool
+    offset: int  # in that memory's share of a block
+    place: int  # in a whole block
+    size: int
+
 
 class KvCache:
     def __init__(self, device: Device, capacity: Capacity) -> None:
@@ -52,11 +69,12 @@ class KvCache:
         self.num_blocks = 0
         self._device = device
         self._places = Places(capacity)
-        self._addresses: list[tuple[torch.Tensor, Place]] = []
+        self._host_stores = capacity.host_stores
+        self._addresses: list[tuple[torch.Tensor, Store]] = []
 
     def add(self, store: Store) -> LayerCache:
         address, place = self._device.empty((2,), torch.int64).zero_(), self._places.of(store)
-        self._addresses.append((address, place))
+        self._addresses.append((address, store))
         slab = store.entries(self.block_size) * head_bytes(store.width, place.dtype) // KV_BYTES[place.dtype]
         head_stride = round_up(store.width, PAGE_TOKENS)
         return LayerCache(address, place.group, _ELEMENTS[place.dtype], self.block_size, head_stride, slab)
@@ -72,10 +90,29 @@ class KvCache:
     def allocate(self, num_blocks: int) -> None:
         """The memory is not cleared: kernels read only what was written."""
         self.num_blocks = num_blocks
-        self.memory = self._device.empty((num_blocks * self.block_bytes,), torch.uint8)
-        for address, place in self._addresses:
-            address[0].fill_(self.memory.data_ptr() + place.offset)
-            address[1].fill_(self.block_bytes // KV_BYTES[place.dtype])
+        parts, shares = self._divide()
+        self._parts = list(parts.values()) if self._host_stores else [_Part(False, 0, 0, self.block_bytes)]
+        self._memories = {
+            is_on_host: (self._device.pinned if is_on_host else self._device.empty)(
+                (num_blocks, size), torch.uint8
+            )
+            for is_on_host, size in shares.items()
+        }
+        self.memory = self._memories[False].view(-1) if shares else self._device.empty((0,), torch.uint8)
+        for address, store in self._addresses:
+            memory = self._memories[parts[store].is_on_host]
+            address[0].fill_(memory.data_ptr() + parts[store].offset)
+            address[1].fill_(memory.shape[1] // KV_BYTES[self._places.of(store).dtype])
+
+    def _divide(self) -> tuple[dict[Store, _Part], dict[bool, int]]:
+        """Each store's part, and the bytes of a block on the host and not."""
+        parts, filled = {}, Counter[tuple[bool, int]]()
+        for store in dict.fromkeys(store for _, store in self._addresses):
+            place, is_on_host = self._places.of(store), store.id in self._host_stores
+            size = store.block_bytes(self.block_size, self.dtype)
+            parts[store] = _Part(is_on_host, filled[is_on_host, place.group], place.offset, size)
+            filled[is_on_host, place.group] += size
+        return parts, {side: max(filled[key] for key in filled if key[0] == side) for side, _ in filled}
 
     def gather(self, blocks: torch.Tensor, out: torch.Tensor) -> None:
         """Row i of `out`, of `block_bytes` bytes, becomes block blocks[i]."""
@@ -88,10 +125,11 @@ class KvCache:
     def _copy(self, blocks: torch.Tensor, data: torch.Tensor, to_cache: bool) -> None:
         if data.shape != (len(blocks), self.block_bytes) or not data.is_contiguous():
             raise ValueError(f"{len(blocks)} blocks need as many rows of {self.block_bytes} bytes")
-        if len(blocks):
-            words = self.block_bytes // 4
-            _copy_kernel[triton.cdiv(words, _COPY_WORDS), len(blocks)](
-                *(self.memory.view(torch.int32), blocks, data.view(torch.int32), words),
+        for is_on_host, offset, place, size in self._parts if len(blocks) else ():
+            inside = self._memories[is_on_host].view(torch.int32)[:, offset // 4 :]
+            outside = data.view(torch.int32)[:, place // 4 :]
+            _copy_kernel[triton.cdiv(size // 4, _COPY_WORDS), len(blocks)](
+                *(inside, inside.stride(0), blocks, outside, outside.stride(0), size // 4),
                 TO_CACHE=to_cache,
                 BLOCK=_COPY_WORDS,
             )
@@ -100,15 +138,17 @@ class KvCache:
 @triton.jit
 def _copy_kernel(
     cache: Pointer,
+    cache_stride: Scalar,
     blocks: Pointer,
     data: Pointer,
-    block_words: Scalar,
+    data_stride: Scalar,
+    count: Scalar,
     TO_CACHE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     index, words = tl.program_id(1).to(tl.int64), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    inside = cache + tl.load(blocks + index).to(tl.int64) * block_words + words
-    outside, live = data + index * block_words + words, words < block_words
+    inside = cache + tl.load(blocks + index).to(tl.int64) * cache_stride + words
+    outside, live = data + index * data_stride + words, words < count
     if TO_CACHE:
         tl.store(inside, tl.load(outside, live), live)
     else:
@@ -128,6 +168,32 @@ def layer_memory(address: Pointer, ELEMENT: tl.constexpr) -> Pointer:
 @triton.jit
 def scale_places(slabs: Tile, tokens: Tile, BLOCK_SIZE: tl.constexpr, HEAD_STRIDE: tl.constexpr) -> Tile:
     return (slabs + BLOCK_SIZE * HEAD_STRIDE).to(tl.pointer_type(tl.float32)) + tokens
+
+
+@triton.jit
+def read_heads(
+    slabs: Tile,
+    tokens: Tile,
+    inside: Tile,
+    like: Tile,
+    DIM: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr,
+    NATIVE_FP8: tl.constexpr,
+) -> Tile:
+    """A head for each token, with the width and type of `like`."""
+    channels = tl.arange(0, like.shape[1])[None, :]
+    values = tl.load(
+        (slabs + tokens * HEAD_STRIDE)[:, None] + channels, inside[:, None] & (channels < DIM), 0
+    )
+    if values.dtype == tl.int8:
+        scales = tl.load(scale_places(slabs, tokens, BLOCK_SIZE, HEAD_STRIDE), inside, 0.0)
+        values = values.to(tl.float32) * scales[:, None]
+    elif values.dtype == tl.uint8:
+        values = from_fp8(values, NATIVE_FP8)
+    if values.dtype != like.dtype:
+        values = values.to(tl.float32).to(like.dtype)
+    return values
 
 
 @triton.jit
@@ -192,6 +258,7 @@ def _rotate_and_write_kernel(
     BLOCK_SIZE: tl.constexpr,
     HEAD_STRIDE: tl.constexpr,
     SLAB_STRIDE: tl.constexpr,
+    HAS_VALUES: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
@@ -216,12 +283,13 @@ def _rotate_and_write_kernel(
     keys = layer_memory(address, ELEMENT) + slot // BLOCK_SIZE * block_stride(address) + heads * SLAB_STRIDE
     first, second = _rotated(k + rows * k_stride + columns, live, cos, sin, gap)
     store_heads(keys, slot % BLOCK_SIZE, channels, gap, first, second, kept, live, BLOCK_SIZE, HEAD_STRIDE)
-    values, source = keys + KV_HEADS * SLAB_STRIDE, v + rows * v_stride + columns
-    first, second = (
-        tl.load(source, live, 0.0).to(tl.float32),
-        tl.load(source + gap, live, 0.0).to(tl.float32),
-    )
-    store_heads(values, slot % BLOCK_SIZE, channels, gap, first, second, kept, live, BLOCK_SIZE, HEAD_STRIDE)
+    if HAS_VALUES:
+        values, source = keys + KV_HEADS * SLAB_STRIDE, v + rows * v_stride + columns
+        first = tl.load(source, live, 0.0).to(tl.float32)
+        second = tl.load(source + gap, live, 0.0).to(tl.float32)
+        store_heads(
+            values, slot % BLOCK_SIZE, channels, gap, first, second, kept, live, BLOCK_SIZE, HEAD_STRIDE
+        )
 
 
 def rotate_and_write(
@@ -234,6 +302,7 @@ def rotate_and_write(
     slots: torch.Tensor,
     cache: LayerCache,
     layer: AttentionLayer,
+    has_values: bool = True,
 ) -> None:
     """Rotates q into `queries` and k into the cache, beside v. A padding row's slot is -1."""
     grid, tile = row_tile(len(q) * layer.heads, layer.head_dim // 2, whole=True)
@@ -249,5 +318,6 @@ def rotate_and_write(
         BLOCK_SIZE=cache.block_size,
         HEAD_STRIDE=cache.head_stride,
         SLAB_STRIDE=cache.slab_stride,
+        HAS_VALUES=has_values,
         **tile,
     )

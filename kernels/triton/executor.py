@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -52,6 +53,8 @@ class TritonExecutor:
             self._mover = BlockMover(device, self.cache)
         if capacity.num_blocks:
             self.allocate_cache(capacity.num_blocks)
+        self._buffers = recorder.sparse.buffer_inputs
+        self._buffer_counts = device.pinned((2,), torch.int64).zero_()
         self._forwards: deque[tuple[Event, Event]] = deque()
         self._last_end = device.event()
 
@@ -80,6 +83,8 @@ class TritonExecutor:
         began = self._device.event()
         self.inputs.send()
         self.program.submit(sizes)
+        if self._buffers:
+            self._device.submit(partial(self._buffer_counts.copy_, self._buffers.counts, non_blocking=True))
         self._forwards.append((began, self._device.event()))
 
     def sample(self, spans: list[Span]) -> QueuedStep:
@@ -87,6 +92,10 @@ class TritonExecutor:
         self._sampler.submit(spans)
         previous_end, self._last_end = self._last_end, self._device.event()
         return QueuedStep(self._sampler, previous_end, self._forwards.popleft(), (began, self._last_end))
+
+    def buffer_counts(self) -> tuple[int, int]:
+        chosen, missed = self._buffer_counts.tolist()
+        return chosen, missed
 
     def run(self, spans: list[Span]) -> tuple[list[int], dict[int, TokenScores]]:
         if not spans:

@@ -52,7 +52,7 @@ class StepInputs:
         self._table_starts: dict[int, Column] = {}
         self._by_row: dict[Callable[[list[Span]], Array], Column] = {}
         self._num_sent = 0
-        self.most_spans = capacity.max_sequences or capacity.max_rows
+        self.most_spans = capacity.num_slots
         self.num_rows, self.num_output_rows = self._column(1), self._column(1)
         self.tokens, self.positions = self._column(capacity.max_rows), self._column(capacity.max_rows)
         self.output_rows = self._column(capacity.max_output_rows)
@@ -152,7 +152,10 @@ class StepInputs:
             fill(column, describe(spans))
         tasks = {}
         for (attention, group), listing in self._listings.items():
-            lists = attention.plan(Spans(first_rows, starts, counts, places[group]), rows == output_rows)
+            own = counts
+            if attention.sparing.prompts_only:
+                own = np.clip([span[0].sampler.prompt_length for span in spans] - starts, 0, counts)
+            lists = attention.plan(Spans(first_rows, starts, own, places[group]), rows == output_rows)
             fill(listing, [word for each in lists for word in (self._stage.put(each), len(each), 0, 0)])
             tasks[attention] = Counts(*map(len, lists))
         return Sizes(rows, output_rows, int(counts.max()), tasks)

@@ -14,8 +14,8 @@ from greenroom.kernels.backend import Capacity
 from greenroom.kernels.ops import SILU, Activation, AttentionLayer, Gate, GatedMlp, Gating, Routing
 from greenroom.kernels.triton import experts as by_expert
 from greenroom.kernels.triton import rows as by_row
-from greenroom.kernels.triton.attention import Attention
-from greenroom.kernels.triton.cache import KvCache, rotate_and_write
+from greenroom.kernels.triton.attention import DENSE, Attention, Sparing
+from greenroom.kernels.triton.cache import KvCache, LayerCache, rotate_and_write
 from greenroom.kernels.triton.device import Device
 from greenroom.kernels.triton.encoder_attention import bidirectional_attention
 from greenroom.kernels.triton.inputs import Column, Sizes, StepInputs
@@ -24,6 +24,7 @@ from greenroom.kernels.triton.matrices import Matrix, can_stack, stack, to_devic
 from greenroom.kernels.triton.product import lookup, product
 from greenroom.kernels.triton.program import Launch
 from greenroom.kernels.triton.recurrent import RecurrentRecorder
+from greenroom.kernels.triton.sparse import SparseRecorder
 from greenroom.kernels.triton.symbols import Buffers, Normed, Sum, Symbol, Value
 from greenroom.kernels.weights import Array
 from greenroom.spec.encoder_config import Pooling
@@ -44,10 +45,11 @@ class Recorder:
         self.dtype_name = capacity.activation_dtype
         self.dtype: torch.dtype = getattr(torch, capacity.activation_dtype)
         self.new = Buffers(device, capacity).new
-        self._attentions: dict[AttentionLayer, Attention] = {}
+        self._attentions: dict[tuple[AttentionLayer, Sparing], Attention] = {}
         self._routes: dict[tuple[int, int], torch.Tensor] = {}
         self.latent = LatentRecorder(self)
         self.recurrent = RecurrentRecorder(self)
+        self.sparse = SparseRecorder(self)
 
     def embed(self, table: Matrix, scale: float = 1.0) -> Symbol:
         return self._lookup(table, self.inputs.tokens, sampled=self.sampled, scale=scale)
@@ -106,18 +108,33 @@ class Recorder:
         layer: AttentionLayer,
         sinks: torch.Tensor | None = None,
     ) -> Symbol:
-        q, k, v = self.computed(q), self.computed(k), self.computed(v)
-        inputs, cache = self.inputs, self.cache.add(layer.store)
-        queries, out = self.new(q.width, self.dtype, "rows"), self.new(q.width, self.dtype, "rows")
-        slots = inputs.slots(cache.group)
-        self.record(rotate_and_write, q, k, v, rotation, queries, slots=slots, cache=cache, layer=layer)
+        return self.attend(*self.write(q, k, v, rotation, layer), layer, sinks)
 
+    def write(
+        self, q: Value, k: Value, v: Value, rotation: Symbol, layer: AttentionLayer
+    ) -> tuple[Symbol, LayerCache]:
+        """The first half of attention. Returns the rotated queries."""
+        q, k, v = self.computed(q), self.computed(k), self.computed(v)
+        cache, queries = self.cache.add(layer.store), self.new(q.width, self.dtype, "rows")
+        slots = self.inputs.slots(cache.group)
+        self.record(rotate_and_write, q, k, v, rotation, queries, slots=slots, cache=cache, layer=layer)
+        return queries, cache
+
+    def attend(
+        self,
+        queries: Symbol,
+        cache: LayerCache,
+        layer: AttentionLayer,
+        sinks: torch.Tensor | None,
+        sparing: Sparing = DENSE,
+    ) -> Symbol:
+        inputs, out = self.inputs, self.new(queries.width, self.dtype, "rows")
         kind = replace(layer, index=0, scale=0.0)
-        if kind not in self._attentions:
-            self._attentions[kind] = Attention(
-                self.device, kind, self.dtype_name, self.cache.dtype, self.exact
+        if (kind, sparing) not in self._attentions:
+            self._attentions[kind, sparing] = Attention(
+                self.device, kind, self.dtype_name, self.cache.dtype, self.exact, sparing
             )
-        attention = self._attentions[kind]
+        attention = self._attentions[kind, sparing]
         listing = inputs.listing(attention, cache.group)
         launch = partial(
             attention.launch, queries.memory, out.memory, cache=cache, scale=layer.scale, sinks=sinks

@@ -19,6 +19,8 @@ class CacheInfo(Record, frozen=True):
     weights_key: bytes = b""  # covers the weights' content alone
     numerics: str = ""
     tails: Tails = Tails()
+    has_sparse_answers: bool = False  # so what an answer's tokens leave depends on where its prompt ended
+    voters: int = 0  # a prompt's last tokens, which the worker must compute itself before the answer
 
 
 class NixlInfo(Record, frozen=True):
@@ -108,6 +110,7 @@ class StepResult(Message, frozen=True):
     since_last_s: float = 0.0  # from the end of the model's last step to the start of this one
     forced: dict[int, list[int]] = {}  # by slot: the next tokens, where its grammar leaves no choice
     errors: dict[int, str] = {}  # by slot: why its grammar could not go on
+    hisparse: tuple[int, int] | None = None  # since the last: runs chosen, and those read from the host
 
 
 class MoveBlocks(Message, frozen=True):

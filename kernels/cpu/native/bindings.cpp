@@ -67,7 +67,8 @@ nb::tuple run(Program& program, nb::list from) {
                           tables_name = PyUnicode_InternFromString("block_tables"),
                           sampler_name = PyUnicode_InternFromString("sampler"),
                           masks_name = PyUnicode_InternFromString("masks"),
-                          guesses_name = PyUnicode_InternFromString("num_guesses");
+                          guesses_name = PyUnicode_InternFromString("num_guesses"),
+                          slot_name = PyUnicode_InternFromString("slot");
   std::deque<BorrowedInts> borrowed;
   std::vector<Span> spans;
   for (const nb::handle item : from) {
@@ -86,6 +87,7 @@ nb::tuple run(Program& program, nb::list from) {
       span.masks = borrowed.emplace_back(masks).get();
     }
     span.guesses = nb::cast<int>(sequence.attr(guesses_name));
+    span.slot = nb::cast<int>(sequence.attr(slot_name));
     spans.push_back(std::move(span));
   }
   std::vector<Sampled> results;
@@ -217,6 +219,7 @@ void bind_program(nb::module_& m) {
       .def("run", run);
   bind_latent(m, program);
   bind_recurrent(m, program);
+  bind_sparse(m, program);
 }
 
 }  // namespace

@@ -33,5 +33,6 @@ auto recorder(std::unique_ptr<Op> (*make)(Arguments...)) {
 
 void bind_latent(nb::module_& m, nb::class_<Program>& program);
 void bind_recurrent(nb::module_& m, nb::class_<Program>& program);
+void bind_sparse(nb::module_& m, nb::class_<Program>& program);
 
 }  // namespace greenroom::ISA

@@ -75,16 +75,41 @@ struct Segment {
     for (int r = 0; r < kRows; ++r) {
       weigh(scores[r], first_page, end_page, visible[r], partials[r * stride]);
     }
-    int d = 0;
-    for (; d + kWidth * kLanes <= padded_dim; d += kWidth * kLanes) {
-      mix<kRows, kWidth>(scores, begin, end, d, partials);
+    mix_channels<kRows>(scores, begin, end, partials);
+  }
+
+  // The two halves of `attend`, for ops that look at the scores between them.
+  template <int kRows>
+  __attribute__((noinline, flatten)) void score_pages(const float* queries,
+                                                      float (*scores)[kSegment]) const {
+    constexpr int kWidth = vectors_per_query(kRows);
+    for (int page = 0; page < num_pages; page += kWidth)
+      score<kRows, kWidth>(queries, page, scores);
+  }
+
+  template <int kRows>
+  __attribute__((noinline, flatten)) void mix_scores(float (*scores)[kSegment], int end,
+                                                     Partial* partials) const {
+    for (int r = 0; r < kRows; ++r) {
+      weigh(scores[r], 0, num_pages, {0, end}, partials[r * Partial::size(padded_dim)]);
     }
-    for (; d < padded_dim; d += kLanes) mix<kRows, 1>(scores, begin, end, d, partials);
+    mix_channels<kRows>(scores, 0, end, partials);
   }
 
  private:
+  template <int kRows>
+  INLINE void mix_channels(const float (*weights)[kSegment], int begin, int end,
+                           Partial* partials) const {
+    constexpr int kWidth = vectors_per_query(kRows);
+    int d = 0;
+    for (; d + kWidth * kLanes <= padded_dim; d += kWidth * kLanes) {
+      mix<kRows, kWidth>(weights, begin, end, d, partials);
+    }
+    for (; d < padded_dim; d += kLanes) mix<kRows, 1>(weights, begin, end, d, partials);
+  }
+
   template <int kRows, int kWidth>
-  INLINE void score(const float* queries, int page, float (&scores)[kRows][kSegment]) const {
+  INLINE void score(const float* queries, int page, float (*scores)[kSegment]) const {
     Floats sums[kRows][kWidth];
     const T *keys[kWidth], *ahead[kWidth];
     UNROLL for (int p = 0; p < kWidth; ++p) {
@@ -140,7 +165,7 @@ struct Segment {
   }
 
   template <int kRows, int kWidth>
-  INLINE void mix(const float (&weights)[kRows][kSegment], int begin, int end, int d,
+  INLINE void mix(const float (*weights)[kSegment], int begin, int end, int d,
                   Partial* partials) const {
     Floats sums[kRows][kWidth];
     UNROLL for (int r = 0; r < kRows; ++r) {

@@ -23,6 +23,7 @@ struct Span {
   std::span<const int32_t> masks = {};  // a grammar's, for the last positions, one after another
   int second_segment = INT_MAX;         // the position at which the second text of a pair begins
   int guesses = 0;  // of its last positions. The next span may begin at any of them
+  int slot = 0;     // its sequence's, for ops that keep something of each that is running
   int first_row = 0;
 };
 
