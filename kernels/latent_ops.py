@@ -8,7 +8,10 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from greenroom.kernels.ops import Matrix, Tensor, Vector
+from greenroom.kernels.weights import Array
 from greenroom.spec.cache_shape import Store
+
+SHUT = -1e4  # a router's logit whose score is 0
 
 
 class Turning(NamedTuple):
@@ -32,6 +35,35 @@ class LatentLayer:
     scale: float
     lasting: Store | None  # of the whole sequence
     recent: Store | None = None  # of the tokens within its reach
+
+
+class Compression(NamedTuple):
+    """What the tokens of a group have written, in 32-bit floats."""
+
+    values: Store
+    gates: Store
+    every: int
+    overlaps: bool  # it pools the first halves of the group before with its own second halves
+
+    @property
+    def width(self) -> int:
+        return self.values.width // (1 + self.overlaps)
+
+
+class Mixing(NamedTuple):
+    """Turns z = scales * logits + biases into weights for n streams. There may be just the first n.
+
+    n for reading: sigmoid(z) + epsilon
+    n for writing: 2 * sigmoid(z)
+    n² for carrying: each row's softmax(z) + epsilon, whose columns and rows are then divided in turn by
+    their sum + epsilon, which is Sinkhorn's way to a matrix that neither grows nor shrinks the streams
+    """
+
+    streams: int
+    scales: Vector
+    biases: Vector
+    epsilon: float
+    iterations: int
 
 
 class LatentOps(Protocol):
@@ -64,3 +96,26 @@ class LatentOps(Protocol):
         A head of `queries` meets an entry's first channels, which are its value too. One of `rest` meets
         the others. A head's sink is one more score, with no value.
         """
+
+    # The next two give something only in the rows that end a group of `every` tokens.
+
+    def group_rotation(self, frequencies: Array, scale: float, every: int) -> Tensor:
+        """The rotation of the group's first position."""
+
+    def compress(self, compression: Compression, bias: Vector) -> Tensor:
+        """Σ over the group's tokens of softmax(gate + bias[place in the group]) * value, in each channel."""
+
+    # In the rest, a row of `streams` is several residual streams side by side.
+
+    def repeat(self, x: Tensor, count: int) -> Tensor: ...
+
+    def mixing(self, logits: Tensor, how: Mixing) -> Tensor: ...
+
+    def read_streams(self, streams: Tensor, weights: Tensor, count: int) -> Tensor:
+        """Σ over i of reading[i] * stream i, with the weights that `mixing` gave."""
+
+    def write_streams(self, streams: Tensor, weights: Tensor, branch: Tensor) -> Tensor:
+        """Stream j becomes writing[j] * branch + Σ over i of carrying[i][j] * stream i."""
+
+    def by_token(self, router_logits: Tensor, table: Array) -> Tensor:
+        """Each logit becomes SHUT, except those of the experts in table[token]."""

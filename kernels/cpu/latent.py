@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from greenroom.kernels.latent_ops import LatentLayer, PartNorm, Turning
+from greenroom.kernels.latent_ops import SHUT, Compression, LatentLayer, Mixing, PartNorm, Turning
 from greenroom.kernels.weights import Array
 from greenroom.spec.cache_shape import Store
 
@@ -67,6 +67,57 @@ class LatentRecorder:
         )
         ops.program.latent_attention(
             queries.native, rest and rest.native, selection and selection.native, native, out.native
+        )
+        return out
+
+    def group_rotation(self, frequencies: Array, scale: float, every: int) -> "Symbol":
+        out = self._ops.new(2 * len(frequencies))
+        self._ops.program.group_rotation(frequencies.tolist(), scale, every, out.native)
+        return out
+
+    def compress(self, compression: Compression, bias: Array) -> "Symbol":
+        values, gates, every, _ = compression
+        assert values.width == gates.width and len(bias) == every * gates.width
+        out = self._ops.new(compression.width)
+        self._ops.program.compress(
+            self._entries(values), self._entries(gates), bias.tolist(), every, out.native
+        )
+        return out
+
+    def repeat(self, x: "Value", count: int) -> "Symbol":
+        x = self._ops.computed(x)
+        out = self._ops.new(count * x.width, like=x)
+        self._ops.program.repeat(x.native, out.native)
+        return out
+
+    def mixing(self, logits: "Symbol", how: Mixing) -> "Symbol":
+        count, scales, biases, epsilon, iterations = how
+        assert logits.width == len(scales) == len(biases) and logits.width in (count, (2 + count) * count)
+        out = self._ops.new(logits.width, like=logits)
+        self._ops.program.mixing(
+            logits.native, count, scales.tolist(), biases.tolist(), epsilon, iterations, out.native
+        )
+        return out
+
+    def read_streams(self, streams: "Symbol", weights: "Symbol", count: int) -> "Symbol":
+        assert streams.width % count == 0 and weights.width >= count
+        out = self._ops.new(streams.width // count, like=streams)
+        self._ops.program.read_streams(streams.native, weights.native, out.native)
+        return out
+
+    def write_streams(self, streams: "Symbol", weights: "Symbol", branch: "Value") -> "Symbol":
+        branch = self._ops.computed(branch)
+        count, left = divmod(streams.width, branch.width)
+        assert not left and weights.width == (2 + count) * count
+        out = self._ops.new(streams.width, like=streams)
+        self._ops.program.write_streams(streams.native, weights.native, branch.native, out.native)
+        return out
+
+    def by_token(self, router_logits: "Symbol", table: Array) -> "Symbol":
+        assert 0 <= table.min() <= table.max() < router_logits.width and not router_logits.output_rows_only
+        out = self._ops.new(router_logits.width)
+        self._ops.program.by_token(
+            router_logits.native, table.ravel().tolist(), table.shape[1], SHUT, out.native
         )
         return out
 

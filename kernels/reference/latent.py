@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from greenroom.kernels.backend import Span
-from greenroom.kernels.latent_ops import LatentLayer, PartNorm, Turning
+from greenroom.kernels.latent_ops import SHUT, Compression, LatentLayer, Mixing, PartNorm, Turning
+from greenroom.kernels.weights import Array
 from greenroom.spec.cache_shape import Store
 
 if TYPE_CHECKING:
@@ -74,6 +75,51 @@ class ReferenceLatentOps:
             values = entries[:, : queries.shape[1] // layer.heads]
             outputs.append((scores.softmax(-1)[..., : len(entries)] @ values).flatten(1))
         return torch.cat(outputs)
+
+    def group_rotation(self, frequencies: Array, scale: float, every: int) -> Tensor:
+        positions = torch.cat([torch.arange(start, start + count) for _, start, count, _ in self._ops.spans])
+        angles = (positions // every * every)[:, None].float() * torch.from_numpy(frequencies)
+        return torch.cat([angles.cos(), angles.sin()], dim=-1) * scale
+
+    def compress(self, compression: Compression, bias: Tensor) -> Tensor:
+        every, width = compression.every, compression.width
+        out = torch.zeros(sum(self._ops.counts), width)
+        for (state, start, count, _), rows in self._ops.by_span(out):
+            for end in range((start // every + 1) * every, start + count + 1, every):
+                first = max(0, end - every * (1 + compression.overlaps))
+                values, gates = (
+                    self._ops.cache.read(each, state, first, end)[:, 0] for each in compression[:2]
+                )
+                gates = gates + bias.view(every, -1).repeat(len(gates) // every, 1)
+                values, gates = (
+                    torch.cat([x[:-every, :width], x[-every:, -width:]]) for x in (values, gates)
+                )
+                rows[end - 1 - start] = (gates.softmax(0) * values).sum(0)
+        return out
+
+    def repeat(self, x: Tensor, count: int) -> Tensor:
+        return x.repeat(1, count)
+
+    def mixing(self, logits: Tensor, how: Mixing) -> Tensor:
+        count, scales, biases, epsilon, iterations = how
+        reading, writing, carrying = (logits * scales + biases).tensor_split([count, 2 * count], dim=-1)
+        carrying = _heads(carrying, count).softmax(-1) + epsilon
+        for axis in [1, *[2, 1] * (iterations - 1)]:
+            carrying = carrying / (carrying.sum(axis, keepdim=True) + epsilon)
+        return torch.cat([reading.sigmoid() + epsilon, 2 * writing.sigmoid(), carrying.flatten(1)], dim=-1)
+
+    def read_streams(self, streams: Tensor, weights: Tensor, count: int) -> Tensor:
+        return (weights[:, :count, None] * _heads(streams, count)).sum(1)
+
+    def write_streams(self, streams: Tensor, weights: Tensor, branch: Tensor) -> Tensor:
+        count = streams.shape[1] // branch.shape[1]
+        carried = _heads(weights[:, 2 * count :], count).mT @ _heads(streams, count)
+        return (carried + weights[:, count : 2 * count, None] * branch[:, None]).flatten(1)
+
+    def by_token(self, router_logits: Tensor, table: Array) -> Tensor:
+        tokens = [token for state, at, count, _ in self._ops.spans for token in state.tokens[at : at + count]]
+        listed = torch.from_numpy(table[tokens]).long()
+        return torch.full_like(router_logits, SHUT).scatter(1, listed, router_logits.gather(1, listed))
 
     def _read(self, store: Store, span: Span) -> tuple[Tensor, Tensor]:
         """The entries that any row of the span sees, and which of them each does."""

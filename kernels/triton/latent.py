@@ -3,15 +3,20 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 
-from greenroom.kernels.latent_ops import LatentLayer, PartNorm, Turning
-from greenroom.kernels.triton import entries, indexer
+from greenroom.kernels.backend import Span
+from greenroom.kernels.latent_ops import Compression, LatentLayer, Mixing, PartNorm, Turning
+from greenroom.kernels.triton import compression as by_group
+from greenroom.kernels.triton import entries, indexer, rows
+from greenroom.kernels.triton import streams as by_stream
 from greenroom.kernels.triton.entries import Entries
 from greenroom.kernels.triton.latent_attention import LatentAttention
 from greenroom.kernels.triton.matrices import Matrix, stack, to_device
 from greenroom.kernels.triton.product import product
 from greenroom.kernels.triton.symbols import Symbol, Value
+from greenroom.kernels.weights import Array
 from greenroom.spec.cache_shape import Store
 
 if TYPE_CHECKING:
@@ -21,7 +26,7 @@ if TYPE_CHECKING:
 class LatentRecorder:
     def __init__(self, ops: "Recorder") -> None:
         self._ops = ops
-        self._capacity = ops.inputs._capacity
+        self._capacity = ops.capacity
         self._entries: dict[Store, Entries] = {}
         # Scratch memory, which layers of one shape share.
         self._attentions: dict[tuple[int, int], LatentAttention] = {}
@@ -55,10 +60,10 @@ class LatentRecorder:
         routes, matrix = self._routes[heads], stack(device, matrices)
 
         def multiply(x: torch.Tensor, out: torch.Tensor) -> None:
-            rows = len(x)
-            routes[:, 0].fill_(rows)
-            x, out = x.view(rows * heads, -1), out.view(rows * heads, -1)
-            product(x, out, routes, matrix=matrix, device=device, exact=exact, rows_per_expert=(rows, rows))
+            count = len(x)
+            routes[:, 0].fill_(count)
+            x, out = x.view(count * heads, -1), out.view(count * heads, -1)
+            product(x, out, routes, matrix=matrix, device=device, exact=exact, rows_per_expert=(count, count))
 
         out = ops.new(matrix.outputs, ops.dtype, x.extent)
         ops.record(multiply, x, out)
@@ -124,6 +129,76 @@ class LatentRecorder:
 
         out = ops.new(queries.width, ops.dtype, "rows")
         ops.record(attend, out)
+        return out
+
+    def group_rotation(self, frequencies: Array, scale: float, every: int) -> Symbol:
+        def first_positions(spans: list[Span]) -> Array:
+            firsts = [np.arange(start, start + count) // every * every for _, start, count, _ in spans]
+            return np.concatenate(firsts)
+
+        ops = self._ops
+        out, positions = (
+            ops.new(2 * len(frequencies), torch.float32, "rows"),
+            ops.inputs.by_row(first_positions),
+        )
+        ops.record(
+            rows.rotation,
+            out,
+            positions=positions,
+            frequencies=to_device(ops.device, frequencies),
+            scale=scale,
+        )
+        return out
+
+    def compress(self, compression: Compression, bias: torch.Tensor) -> Symbol:
+        inputs, every = self._ops.inputs, compression.every
+        values, gates = self._place(compression.values), self._place(compression.gates)
+
+        def compress(out: torch.Tensor, **columns: torch.Tensor) -> None:
+            by_group.compress(
+                out, values=values, gates=gates, words=inputs.words, bias=bias, every=every, **columns
+            )
+
+        out = self._ops.new(compression.width, torch.float32, "rows")
+        value_tables, gate_tables = (inputs.table_starts(each.cache.group) for each in (values, gates))
+        self._ops.record(
+            compress, out, positions=inputs.positions, value_tables=value_tables, gate_tables=gate_tables
+        )
+        return out
+
+    def repeat(self, x: Value, count: int) -> Symbol:
+        x = self._ops.computed(x)
+        out = self._ops.new(count * x.width, torch.float32, x.extent)
+        self._ops.record(by_stream.repeat, x, out)
+        return out
+
+    def mixing(self, logits: Symbol, how: Mixing) -> Symbol:
+        out = self._ops.new(logits.width, torch.float32, logits.extent)
+        self._ops.record(by_stream.mixing, logits, out, how=how)
+        return out
+
+    def read_streams(self, streams: Symbol, weights: Symbol, count: int) -> Symbol:
+        out = self._ops.new(streams.width // count, torch.float32, streams.extent)
+        self._ops.record(by_stream.mix, streams, weights, out)
+        return out
+
+    def write_streams(self, streams: Symbol, weights: Symbol, branch: Value) -> Symbol:
+        branch = self._ops.computed(branch)
+        out = self._ops.new(streams.width, torch.float32, streams.extent)
+        self._ops.record(by_stream.mix, streams, weights, out, branch)
+        return out
+
+    def by_token(self, router_logits: Symbol, table: Array) -> Symbol:
+        ops, listed = self._ops, to_device(self._ops.device, table)
+        out = ops.new(router_logits.width, torch.float32, "rows")
+        ops.record(
+            by_stream.by_token,
+            router_logits,
+            out,
+            table=listed,
+            tokens=ops.inputs.tokens,
+            sampled=ops.sampled,
+        )
         return out
 
     def _place(self, store: Store) -> Entries:

@@ -5,21 +5,15 @@ from collections.abc import Callable
 
 import msgspec
 
-from greenroom.spec.cache_shape import Store
-from greenroom.spec.families.latent import ExpertsShape, LatentShape, experts_shape, latent_shape
+from greenroom.spec.families.deepseek_v4 import deepseek_v4
+from greenroom.spec.families.latent import (
+    ExpertsShape,
+    IndexerShape,
+    LatentShape,
+    experts_shape,
+    latent_shape,
+)
 from greenroom.spec.families.shared import Json, shared_fields
-from greenroom.spec.model_config import Size
-
-
-class IndexerShape(msgspec.Struct, frozen=True, kw_only=True):
-    index_n_heads: Size
-    index_head_dim: Size
-    index_topk: Size
-    interleaved: bool
-    layers: tuple[int, ...]  # that have one. The others use the latest selection
-
-    def store(self, layer: int, every: int = 1) -> Store:
-        return Store(layer, "index", 1, self.index_head_dim, every)
 
 
 class DeepseekDetails(msgspec.Struct, frozen=True):
@@ -88,5 +82,6 @@ def glm_moe_dsa(raw: Json) -> Json:
 FAMILIES: dict[str, Callable[[Json], Json]] = {
     "deepseek_v3": deepseek_v3,
     "deepseek_v32": deepseek_v32,
+    "deepseek_v4": deepseek_v4,
     "glm_moe_dsa": glm_moe_dsa,
 }

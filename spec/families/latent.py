@@ -1,4 +1,4 @@
-"""The shapes of latent attention and of shared experts, which several families have."""
+"""The shapes of latent attention, its indexer and shared experts, which several families have."""
 
 from typing import Annotated, Literal
 
@@ -26,6 +26,17 @@ class LatentShape(msgspec.Struct, frozen=True, kw_only=True):
     def store(self, layer: int) -> Store:
         """For each token: the latent, then the part of the key that all heads share."""
         return Store(layer, "latent", 1, self.kv_lora_rank + self.qk_rope_head_dim)
+
+
+class IndexerShape(msgspec.Struct, frozen=True, kw_only=True):
+    index_n_heads: Size
+    index_head_dim: Size
+    index_topk: Size
+    interleaved: bool
+    layers: tuple[int, ...]  # that have one
+
+    def store(self, layer: int) -> Store:
+        return Store(layer, "index", 1, self.index_head_dim)
 
 
 class ExpertsShape(msgspec.Struct, frozen=True, kw_only=True):

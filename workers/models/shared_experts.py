@@ -21,12 +21,11 @@ class ExpertsAndShared:
         count, hidden = config.num_local_experts, config.hidden_size
         self.router = weights.exact_matrix(f"{block}.gate.weight", count, hidden)
         self.experts = read_experts(weights, block, count, hidden, config.expert_size)
-        bias_name = "bias" if f"{block}.gate.bias" in weights else "e_score_correction_bias"
         self.routing = Routing(
             config.num_experts_per_tok,
             config.norm_topk_prob,
             _SCORINGS[shape.scoring_func],
-            weights.vector(f"{block}.gate.{bias_name}", count) if biased else None,
+            weights.vector(f"{block}.gate.e_score_correction_bias", count) if biased else None,
             shape.n_group,
             shape.topk_group,
         )
@@ -35,12 +34,10 @@ class ExpertsAndShared:
         self.shared = None
         if inner := shape.n_shared_experts * config.expert_size:
             name = f"{block}.shared_experts"
-            is_numbered = f"{name}.w1.weight" in weights
-            gate, up, down = ("w1", "w3", "w2") if is_numbered else ("gate_proj", "up_proj", "down_proj")
             self.shared = GatedMlp(
-                weights.matrix(f"{name}.{gate}", inner, hidden),
-                weights.matrix(f"{name}.{up}", inner, hidden),
-                weights.matrix(f"{name}.{down}", hidden, inner),
+                weights.matrix(f"{name}.gate_proj", inner, hidden),
+                weights.matrix(f"{name}.up_proj", inner, hidden),
+                weights.matrix(f"{name}.down_proj", hidden, inner),
             )
 
     def __call__(self, ops: Ops, x: Tensor, router_logits: Tensor, add_to: Tensor | None) -> Tensor:

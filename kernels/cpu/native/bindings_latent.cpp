@@ -17,7 +17,14 @@ void bind_latent(nb::module_& m, nb::class_<Program>& program) {
            "entries"_a)
       .def("select_entries", recorder(select_entries_op))
       .def("latent_attention", recorder(latent_attention_op), "queries"_a, "rest"_a.none(),
-           "selection"_a.none(), "layer"_a, "out"_a);
+           "selection"_a.none(), "layer"_a, "out"_a)
+      .def("group_rotation", recorder(group_rotation_op))
+      .def("compress", recorder(compress_op))
+      .def("repeat", recorder(repeat_op))
+      .def("mixing", recorder(mixing_op))
+      .def("read_streams", recorder(read_streams_op))
+      .def("write_streams", recorder(write_streams_op))
+      .def("by_token", recorder(by_token_op));
 }
 
 }  // namespace greenroom::ISA

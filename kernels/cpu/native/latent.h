@@ -30,6 +30,18 @@ std::unique_ptr<Op> select_entries_op(Tensor queries, Tensor weights, Entries en
 std::unique_ptr<Op> latent_attention_op(Tensor queries, std::optional<Tensor> rest,
                                         std::optional<Tensor> selection, LatentLayer layer,
                                         Tensor out);
+std::unique_ptr<Op> group_rotation_op(std::vector<float> frequencies, float scale, int every,
+                                      Tensor out);
+// Groups overlap if the stores are twice as wide as `out`.
+std::unique_ptr<Op> compress_op(Entries values, Entries gates, std::vector<float> bias, int every,
+                                Tensor out);
+std::unique_ptr<Op> repeat_op(Tensor x, Tensor out);
+std::unique_ptr<Op> mixing_op(Tensor logits, int streams, std::vector<float> scales,
+                              std::vector<float> biases, float epsilon, int iterations, Tensor out);
+std::unique_ptr<Op> read_streams_op(Tensor x, Tensor weights, Tensor out);
+std::unique_ptr<Op> write_streams_op(Tensor x, Tensor weights, Tensor branch, Tensor out);
+std::unique_ptr<Op> by_token_op(Tensor logits, std::vector<int> table, int each, float shut,
+                                Tensor out);
 
 // As many vectors of sums as registers hold.
 constexpr int kSumsInRegisters = kParts == 1 ? 12 : kParts == 2 ? 6 : 3;
