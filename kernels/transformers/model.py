@@ -61,11 +61,17 @@ class Model:
             ).logits[0]
         return (logits if self._picks_rows else logits[rows])[: len(wanted)].float().cpu()
 
-    @torch.inference_mode()
     def own_forward(self, sequences: list[list[int]], prompt_length: int, **extra: Any) -> Tensor:
         """What transformers computes with no part of ours: the prompts, then token by token on its cache."""
-        self._module.set_attn_implementation("eager")
-        ids = self._send(sequences)
+        logits = self._own_forward("eager", self._send(sequences), prompt_length, extra)
+        # Eager attention alone has every feature, but its scores can overflow float16, unlike ours.
+        if not logits.isfinite().all() and self._module._supports_sdpa:
+            return self._own_forward("sdpa", self._send(sequences), prompt_length, extra)
+        return logits
+
+    @torch.inference_mode()
+    def _own_forward(self, attention: str, ids: Tensor, prompt_length: int, extra: dict[str, Any]) -> Tensor:
+        self._module.set_attn_implementation(attention)
         outputs = [self._module(input_ids=ids[:, :prompt_length], use_cache=True, **extra)]
         for token in ids[:, prompt_length:].T:
             outputs.append(self._module(input_ids=token[:, None], cache=outputs[-1].cache, use_cache=True))

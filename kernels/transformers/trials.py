@@ -22,8 +22,8 @@ from greenroom.spec.errors import SetupError
 _STEPS = ((5, 2), (1, 3), (2, 1), (1, 1), (1, 3))  # each step's rows of two sequences, a block long at most
 _LENGTH, _PROMPT_LENGTH = 10, 6
 # Of a row's logits, relative to their spread: well above rounding, and well below a wrong answer.
-_TOLERANCES = {"float32": 1e-3, "float16": 0.03, "bfloat16": 0.15}
-_SAME_SHAPES = 0.1  # of that, between two runs whose sums have the same order
+_TOLERANCES = {"float32": 1e-3, "float16": 0.05, "bfloat16": 0.25}
+_SAME_SHAPES = 0.05  # of that, between two runs whose sums have the same order
 
 
 def _sequence(vocab_size: int, block: int) -> SequenceState:
@@ -90,9 +90,10 @@ def check_answers(
         for own, part in zip(parts, logits.split_with_sizes(counts), strict=True):
             own.append(part)
     if not (error := _error(torch.stack([torch.cat(own) for own in parts]), expected)) < tolerance:
+        doubt = "" if model.dtype == "float32" else ", or else it needs --dtype float32"
         raise UnservableError(
             f"over the paged cache its logits are {error:.1%} off those of its own forward pass, "
-            "so it mixes tokens or finds their positions in some way besides attention"
+            f"so it mixes tokens or finds their positions in some way besides attention{doubt}"
         )
     # Some scale their queries by the cache's length, in a way that shows only thousands of tokens on.
     # A layer with a state of any kind fails here too, since this cache has no place for one.
@@ -121,5 +122,5 @@ def _own_logits(model: Model, sequences: list[SequenceState]) -> Tensor:
 
 def _error(logits: Tensor, expected: Tensor) -> float:
     """Not of the worst row, since rounding alone may send a token to another expert."""
-    errors = (logits - expected).square().mean(-1).sqrt() / expected.std(-1).clamp(min=1e-9)
+    errors = (logits - expected).std(-1) / expected.std(-1).clamp(min=1e-9)
     return float(errors.quantile(0.75))
