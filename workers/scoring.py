@@ -37,7 +37,9 @@ class Scorer:
 
     def log_probabilities(self, chunk: list[int], first: int) -> Iterator[Array]:
         """What follows each position from `first` to the last but one, a few rows at a time."""
-        executor, sequence = self._runner.executor, LoneSequence(self._runner, self._cache, chunk)
+        prompt_length = first if self._cache.has_sparse_answers else len(chunk)
+        executor = self._runner.executor
+        sequence = LoneSequence(self._runner, self._cache, chunk, prompt_length)
         for span in sequence.spans(0, first, _BATCH.max_num_batched_tokens, has_outputs=False):
             executor.run([span])
         if self.codec:

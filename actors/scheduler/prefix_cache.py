@@ -26,11 +26,11 @@ class PrefixCache:
         self._retention = Retention(int(sessions.quota * cache.num_blocks), self.pool.retain)
 
     def reusable_blocks(self, sequence: Sequence) -> int:
-        return sequence.first_output_position // self.block_size if self._enabled else 0
+        return sequence.reusable_tokens // self.block_size if self._enabled else 0
 
     def prompt_mark(self, sequence: Sequence) -> int:
         """The blocks that the same prompt would reuse."""
-        return (sequence.prompt_length - 1) // self.block_size
+        return max(0, sequence.prompt_length - max(1, sequence.voters)) // self.block_size
 
     def held(self, sequence: Sequence, first: int = 0) -> list[int]:
         """Its cached blocks in group 0, from its block `first` on."""

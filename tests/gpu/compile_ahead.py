@@ -27,14 +27,15 @@ from greenroom.kernels.backend import Capacity, SequenceState
 from greenroom.kernels.triton.backend import TritonBackend
 from greenroom.kernels.triton.interpreted import InterpretedDevice
 from greenroom.kernels.weights import CODE_FORMATS, NUMPY_TYPES, Dense, Quantized
-from greenroom.spec.cache_shape import shape_cache
 from greenroom.spec.families import parse_model_config
 from greenroom.spec.model_config import ModelConfig, RopeConfig
 from greenroom.spec.options import WorkerOptions
 from greenroom.spec.sampling import SamplingParams
+from greenroom.spec.sparse_plan import plan_sparsity
 from greenroom.workers.loading.weights import Weights
 from greenroom.workers.models import MODELS
 from greenroom.workers.models.bert import Bert
+from greenroom.workers.sparsified import sparsified
 
 # The target, its shared memory for one program, and whether it converts FP8.
 CARDS = {
@@ -134,9 +135,10 @@ def start(card, shape, format, dtype, kv_dtype, exact):
         )
         capacity = Capacity(2048, 64, activation_dtype=dtype)
         return backend, backend.compile(Bert(config, head, weights), capacity), 1
-    model = MODELS[config.family](config, weights)
-    cache = shape_cache(config.cache_stores, 16, kv_dtype)
-    capacity = Capacity(2048, 256, 512, cache.block_size, kv_dtype, 128, 8192, dtype, cache.group_of)
+    sparse = plan_sparsity(config, WorkerOptions(**shape.get("worker_options", {})), 16, kv_dtype)
+    model, cache = sparsified(MODELS[config.family](config, weights), sparse), sparse.shape
+    limits = (2048, 256, 512, cache.block_size, kv_dtype, 128, 8192, dtype)
+    capacity = Capacity(*limits, cache.group_of, sparse.host_stores)
     return backend, backend.compile(model, capacity), len(cache.groups)
 
 
