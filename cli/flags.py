@@ -6,10 +6,18 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from greenroom.spec.block_layout import FLOAT_BYTES, KV_BYTES
+from greenroom.spec.block_layout import FLOAT_BYTES, KV_BYTES, PAGE_TOKENS
 from greenroom.spec.machine import parse_device
-from greenroom.spec.options import QUANTIZATIONS, WEIGHT_CACHE_MODES, WorkerOptions
+from greenroom.spec.options import (
+    QUANTIZATIONS,
+    SPARSE_BUDGET,
+    SPARSE_METHODS,
+    SPARSE_THRESHOLD,
+    WEIGHT_CACHE_MODES,
+    WorkerOptions,
+)
 from greenroom.spec.sizes import parse_size
+from greenroom.spec.sparse_plan import check_sparse_options
 
 _DTYPES = {"auto": None, "half": "float16", "float": "float32"} | {name: name for name in FLOAT_BYTES}
 _KV_DTYPES = _DTYPES | {name: name for name in KV_BYTES} | {"fp8_e4m3": "fp8"}
@@ -107,6 +115,29 @@ def add_loading_arguments(parser: argparse.ArgumentParser) -> None:
     ):
         add(flag, action=argparse.BooleanOptionalAction, default=False, help=meaning)
     add_gpu_share_argument(add)
+    _add_sparse_arguments(parser.add_argument_group("sparse attention").add_argument)
+
+
+def _add_sparse_arguments(add: Callable[..., object]) -> None:
+    add("--sparse-attention", choices=SPARSE_METHODS, help="read only some of the KV cache, which is lossy")
+    add(
+        "--sparse-budget",
+        type=integer(64, 2**30, PAGE_TOKENS),
+        metavar="N",
+        help=f"tokens that a query reads, with quest or rocketkv (default: {SPARSE_BUDGET})",
+    )
+    add(
+        "--sparse-threshold",
+        type=number(lambda factor: 0 <= factor <= 1e9, "from 0 to 1000000000"),
+        metavar="X",
+        help=f"skip-softmax drops pages under X / context of the top weight (default: {SPARSE_THRESHOLD:g})",
+    )
+    add(
+        "--hisparse",
+        type=size,
+        metavar="SIZE",
+        help="keep the KV of layers that select pages in this much host memory, and not on the GPU",
+    )
 
 
 def add_gpu_share_argument(add: Callable[..., object]) -> None:
@@ -130,7 +161,7 @@ def sizing_options(arguments: argparse.Namespace) -> WorkerOptions:
 
 
 def worker_options(arguments: argparse.Namespace) -> WorkerOptions:
-    return replace(
+    options = replace(
         sizing_options(arguments),
         device=arguments.device,
         backend=arguments.backend,
@@ -139,4 +170,10 @@ def worker_options(arguments: argparse.Namespace) -> WorkerOptions:
         weight_cache_bytes=arguments.weight_cache_size,
         exact=arguments.exact,
         enforce_eager=arguments.enforce_eager,
+        sparse_attention=arguments.sparse_attention,
+        sparse_budget=arguments.sparse_budget,
+        sparse_threshold=arguments.sparse_threshold,
+        hisparse_bytes=arguments.hisparse,
     )
+    check_sparse_options(options)
+    return options

@@ -20,13 +20,21 @@ from greenroom.kernels.backend import (
 )
 from greenroom.kernels.choice import choose_backend
 from greenroom.kv.budget import Budget
-from greenroom.kv.sizing import CachePlan, Room, check_encoder_memory, fit_cache, plan_cache, wanted_length
+from greenroom.kv.sizing import (
+    CachePlan,
+    Room,
+    check_encoder_memory,
+    fit_cache,
+    fit_split_cache,
+    plan_cache,
+    wanted_length,
+)
 from greenroom.spec.block_layout import FLOAT_BYTES
-from greenroom.spec.cache_shape import shape_cache
 from greenroom.spec.checkpoint import Checkpoint
 from greenroom.spec.errors import SetupError
 from greenroom.spec.machine import free_memory, usable_cores
 from greenroom.spec.options import CPU_STEP_TOKENS, GPU_STEP_TOKENS, BatchOptions, WorkerOptions
+from greenroom.spec.sparse_plan import SparsePlan, plan_sparsity
 from greenroom.transport.messages import CacheInfo
 from greenroom.workers.fallback import needs_transformers, start_transformers
 from greenroom.workers.loading.loader import Loader
@@ -34,6 +42,7 @@ from greenroom.workers.loading.weights import Weights
 from greenroom.workers.models import MODELS
 from greenroom.workers.models.bert import Bert
 from greenroom.workers.runner import OverlappingRunner, Runner
+from greenroom.workers.sparsified import sparsified
 
 log = logging.getLogger(__name__)
 
@@ -42,21 +51,41 @@ def start_runner(
     checkpoint: Checkpoint, options: WorkerOptions, batch: BatchOptions, backend: Backend | None = None
 ) -> tuple[Runner, CacheInfo]:
     if needs_transformers(checkpoint, options):
+        _refuse_sparsity(options, "the transformers back end")
         return start_transformers(checkpoint, options, batch)
     began, config = time.perf_counter(), checkpoint.config
     max_length = wanted_length(config, options)
     backend, loader, batch = _open(checkpoint, options, batch, backend)
     kv_dtype = _kv_dtype(options, backend, loader)
-    build = partial(MODELS[config.family], config)
+    if options.hisparse_bytes is not None and not isinstance(backend, DeviceBackend):
+        raise SetupError(
+            "--hisparse moves KV from a GPU to the host, and this worker runs on the CPU.", "Leave it out."
+        )
+    sparse = plan_sparsity(config, options, batch.block_size, kv_dtype)
+    _log_sparsity(sparse)
+
+    def build(weights: Weights) -> Forward:
+        return sparsified(MODELS[config.family](config, weights), sparse)
+
     rows = (batch.max_num_batched_tokens, batch.max_output_rows)
     sequences = min(batch.max_num_seqs, batch.max_num_batched_tokens)
-    shape = shape_cache(config.cache_stores, batch.block_size, kv_dtype)
+    shape = sparse.shape
     capacity = Capacity(
-        *rows, 0, shape.block_size, kv_dtype, sequences, max_length, loader.activation_dtype, shape.group_of
+        *rows,
+        0,
+        shape.block_size,
+        kv_dtype,
+        sequences,
+        max_length,
+        loader.activation_dtype,
+        shape.group_of,
+        sparse.host_stores,
     )
 
     if isinstance(backend, DeviceBackend):
         fit = partial(fit_cache, config, options, batch, shape)
+        if sparse.host_stores:
+            fit = partial(fit_split_cache, config, options, batch, shape, sparse.host_stores, free_memory())
         executor, plan = _start_on_device(backend, loader, build, capacity, options, fit)
         runner: Runner = OverlappingRunner(backend, executor, len(shape.groups))
     else:
@@ -65,7 +94,7 @@ def start_runner(
         capacity = replace(capacity, num_blocks=plan.num_blocks)
         runner = Runner(backend, backend.compile(loader.load(build), capacity), len(shape.groups))
 
-    numerics = f"{loader.numerics}/kv-{kv_dtype}"
+    numerics = f"{loader.numerics}/kv-{kv_dtype}{sparse.numerics}"
     _log_loaded(loader, began, numerics)
     key = _key(loader.digest, config.identity(), checkpoint.quantization, numerics)
     in_flight = STEPS_IN_FLIGHT if isinstance(runner, OverlappingRunner) else 1
@@ -74,7 +103,12 @@ def start_runner(
     )
     weights_key = _key(loader.digest, config.identity(), checkpoint.quantization)
     return runner, msgspec.structs.replace(
-        cache, weights_key=weights_key, numerics=numerics, tails=shape.tails
+        cache,
+        weights_key=weights_key,
+        numerics=numerics,
+        tails=shape.tails,
+        has_sparse_answers=bool(sparse.bounds),
+        voters=sparse.voters,
     )
 
 
@@ -83,6 +117,7 @@ def start_encoder(
 ) -> tuple[Backend, Executor, CacheInfo]:
     began, config, encoder = time.perf_counter(), checkpoint.config, checkpoint.encoder
     assert encoder is not None
+    _refuse_sparsity(options, "an encoder")
     if needs_transformers(checkpoint, options):
         raise SetupError("The transformers back end runs no encoders.", "Leave out --backend.")
     max_model_len = options.max_model_len or encoder.max_seq_length
@@ -124,6 +159,21 @@ def _open(
     log.info("Back end: %s", backend.description)
     batch = batch.or_step_tokens(GPU_STEP_TOKENS if isinstance(backend, DeviceBackend) else CPU_STEP_TOKENS)
     return backend, Loader(checkpoint, options, backend, threads), batch
+
+
+def _refuse_sparsity(options: WorkerOptions, runner: str) -> None:
+    if options.sparse_attention or options.hisparse_bytes is not None:
+        flag = "--sparse-attention" if options.sparse_attention else "--hisparse"
+        raise SetupError(f"{flag} does not apply to {runner}.", "Leave it out.")
+
+
+def _log_sparsity(plan: SparsePlan) -> None:
+    if plan.method:
+        setting = f"a budget of {plan.budget} tokens" if plan.bounds else f"a threshold of {plan.threshold:g}"
+        log.warning(
+            "--sparse-attention %s is lossy: with %s in %d layers, answers may differ from dense attention's",
+            *(plan.method, setting, len(plan.layers)),
+        )
 
 
 def _kv_dtype(options: WorkerOptions, backend: Backend, loader: Loader) -> str:

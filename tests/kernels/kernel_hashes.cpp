@@ -5,12 +5,14 @@
 #include <numeric>
 #include <random>
 #include <string>
+#include <utility>
 
 #include "floats.h"
 #include "instruction_sets.h"
 #include "ops.h"
 #include "program.h"
 #include "quantize.h"
+#include "sparse.h"
 
 using namespace greenroom::ISA;
 
@@ -157,6 +159,37 @@ void attention(Sequence& sequence, const std::string& name, Store::Type type, in
   }
 }
 
+void sparse_attention(Sequence& sequence) {
+  constexpr int kDim = 24, kHeads = 4, kKvHeads = 2, kBlock = 256, kMost = 16, kPages = 19;
+  const Tensor q = random_tensor(kHeads * kDim, 6), k = random_tensor(kKvHeads * kDim),
+               v = random_tensor(kKvHeads * kDim), rotation = random_tensor(kDim),
+               out = blank(q.width), chosen = blank(kKvHeads * (1 + kMost));
+  const int blocks = sequence.blocks.size();
+  const size_t half = kBlock * kKvHeads * 2 * round_up(kDim, kLanes) * sizeof(Half);
+  const CacheMemory memory{blocks, kBlock, allocate<std::byte>(blocks * 2 * half), 2 * half};
+  const Store cache{&memory, 0, 0, Store::kFloat16}, beside{&memory, 0, half, Store::kFloat16};
+  const Attended layer{q, rotation, {kHeads, kKvHeads, kDim, 0, 0.3f}, cache};
+  const Attended index{v, rotation, {kKvHeads, 1, kDim, 0, 1}, beside};
+  const Eviction eviction{allocate<int32_t>(kKvHeads * 2 * kPages), 1, kPages, kPages, 64};
+  Reads reads{};
+  const auto run = [&](std::unique_ptr<Op> op) { sequence.run(std::move(op), 0, kRows); };
+  const auto attend = [&](const std::string& name, RunSelection selection, Part part) {
+    run(attend_to_runs_op(layer, selection, part, &reads, out));
+    report("sparse/" + name, out, kRows);
+  };
+  const int prompt_length = std::exchange(sequence.sampler.prompt_length, 280);
+  run(writing_attention_op(layer, k, v, Part::kPrompt, out));
+  run(select_by_bounds_op(layer, beside, {}, {chosen, 16, 5}));
+  attend("quest", {chosen, 16, 5}, Part::kAnswer);
+  run(select_by_bounds_op(layer, beside, eviction, {chosen, 4, kMost}));
+  attend("rocketkv", {chosen, 4, kMost}, Part::kAnswer);
+  run(select_by_index_op(index, k, 1, {chosen, 32, 3}));
+  attend("indexed", {chosen, 32, 3}, Part::kAll);
+  run(skipping_attention_op(layer, 40, &reads, out));
+  report("sparse/skipping", out, kRows);
+  sequence.sampler.prompt_length = prompt_length;
+}
+
 void encoder(Sequence& sequence) {
   constexpr int kOddWidth = 72;  // neither it nor a head is a whole number of vectors
   const Tensor x = random_tensor(kOddWidth, 3), k = random_tensor(kOddWidth),
@@ -248,4 +281,5 @@ int main(int count, char** arguments) {
   sampling(sequence, "everything");
 
   encoder(sequence);
+  sparse_attention(sequence);
 }
