@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from greenroom.kernels.triton.entries import Entries, find_entries
+from greenroom.kernels.triton.entries import Entries, find_entries, open_store
 from greenroom.kernels.triton.numerics import Pointer, Scalar
 
 _TILE_ELEMENTS = 4096
@@ -37,9 +37,10 @@ def _compress_kernel(
     exists = (tokens >= 0) & (tokens < end)
     tokens, live = tl.maximum(tokens, 0), exists[:, None] & (channels < dim)[None, :]
     columns = (offsets // EVERY * dim)[:, None] + channels[None, :]
-    values, _ = find_entries(words + table, value_address, tokens, exists, tl.float32, BLOCK_SIZE, STRIDE)
-    gate_table = words + tl.load(gate_tables + row)
-    gates, _ = find_entries(gate_table, gate_address, tokens, exists, tl.float32, BLOCK_SIZE, STRIDE)
+    value_store = open_store(words + table, value_address, tl.float32)
+    gate_store = open_store(words + tl.load(gate_tables + row), gate_address, tl.float32)
+    values, _ = find_entries(value_store, tokens, exists, BLOCK_SIZE, STRIDE)
+    gates, _ = find_entries(gate_store, tokens, exists, BLOCK_SIZE, STRIDE)
     logits = tl.load(gates[:, None] + columns, live, float("-inf"))
     logits += tl.load(bias + (offsets % EVERY * GROUPS * dim)[:, None] + columns, live, 0.0)
     shares = tl.exp(logits - tl.max(logits, 0)[None, :])

@@ -26,18 +26,17 @@ class Entries(NamedTuple):
 
 
 @triton.jit
-def find_entries(
-    table: Pointer,
-    address: Pointer,
-    indices: Tile,
-    live: Tile,
-    ELEMENT: tl.constexpr,
-    PER_BLOCK: tl.constexpr,
-    STRIDE: tl.constexpr,
-) -> Tile:
+def open_store(table: Pointer, address: Pointer, ELEMENT: tl.constexpr) -> Tile:
+    """For `find_entries`. Inside a loop these loads would be pipelined, and lose their alignment."""
+    return table, layer_memory(address, ELEMENT), block_stride(address)
+
+
+@triton.jit
+def find_entries(store: Tile, indices: Tile, live: Tile, PER_BLOCK: tl.constexpr, STRIDE: tl.constexpr) -> Tile:
     """Where their channels begin, and where their scales would be."""
+    table, memory, stride = store
     blocks = tl.load(table + indices // PER_BLOCK, live, 0).to(tl.int64)
-    slabs, slots = layer_memory(address, ELEMENT) + blocks * block_stride(address), indices % PER_BLOCK
+    slabs, slots = memory + blocks * stride, indices % PER_BLOCK
     return slabs + slots * STRIDE, scale_places(slabs, slots, PER_BLOCK, STRIDE)
 
 

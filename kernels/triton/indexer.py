@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from greenroom.kernels.triton.device import Device
-from greenroom.kernels.triton.entries import Entries, find_entries, read_entries
+from greenroom.kernels.triton.entries import Entries, find_entries, open_store, read_entries
 from greenroom.kernels.triton.latent_attention import tile_width
 from greenroom.kernels.triton.numerics import Pointer, Scalar, Tile, dot
 
@@ -47,10 +47,11 @@ def _index_kernel(
     places = q + row * q_stride + heads[:, None] * DIM + channels
     queries = tl.load(places, (heads < HEADS)[:, None] & (channels < DIM), 0.0)
     shares = tl.load(weights + row * weights_stride + heads, heads < HEADS, 0.0).to(tl.float32)
+    store = open_store(words + table, address, ELEMENT)
     for first in range(tl.program_id(1) * KEYS, count, tl.num_programs(1) * KEYS):
         indices = first + tl.arange(0, KEYS)
         live = indices < count
-        starts, scales = find_entries(words + table, address, indices, live, ELEMENT, PER_BLOCK, STRIDE)
+        starts, scales = find_entries(store, indices, live, PER_BLOCK, STRIDE)
         keys = read_entries(starts, scales, live, queries, DIM, NATIVE_FP8)
         scores = tl.sum(tl.maximum(dot(keys, tl.trans(queries), None), 0.0) * shares[None, :], 1)
         bits = tl.where(scores == scores, scores, float("-inf")).to(tl.int32, bitcast=True)
@@ -142,7 +143,7 @@ def select(
             NATIVE_FP8=device.converts_fp8,
             QUERIES=tile_width(heads),
             CHANNELS=tile_width(store.width),
-            KEYS=_KEYS,
+            KEYS=_KEYS if queries.itemsize < 4 else 16,
             num_stages=3 if queries.itemsize < 4 else 1,
         )
         _select_kernel[rows,](*common, out, EVERY=store.every, CHUNK=_CHUNK, num_warps=8)

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from greenroom.kernels.triton.device import Device
-from greenroom.kernels.triton.entries import Entries, find_entries, read_entries
+from greenroom.kernels.triton.entries import Entries, find_entries, open_store, read_entries
 from greenroom.kernels.triton.numerics import Pointer, Scalar, Tile, dot
 from greenroom.kernels.triton.softmax import LOG2_E, empty_part, merge, normalise
 
@@ -75,6 +75,9 @@ def _latent_attention_kernel(
     queries = _heads(q + row * q_stride, heads, HEADS, DIM, CHANNELS)
     if rest is not None:
         others = _heads(rest + row * rest_stride, heads, HEADS, REST, REST_CHANNELS)
+    store = open_store(words + table, address, ELEMENT)
+    if recent_tables is not None:
+        near_store = open_store(words + tl.load(recent_tables + row), recent_address, ELEMENT)
 
     peak, weight, sums = empty_part(QUERIES, CHANNELS)
     for first in range(begin, end, KEYS):
@@ -82,18 +85,12 @@ def _latent_attention_kernel(
         live, is_recent, indices = items < end, items < recent, tl.maximum(items - recent, 0)
         if selection is not None:
             indices = tl.load(selection + row * most_lasting + indices, live & ~is_recent, 0)
-        starts, scales = find_entries(
-            words + table, address, indices, live & ~is_recent, ELEMENT, BLOCK_SIZE // EVERY, STRIDE
-        )
+        starts, scales = find_entries(store, indices, live & ~is_recent, BLOCK_SIZE // EVERY, STRIDE)
         if recent_tables is not None:
-            near_starts, near_scales = find_entries(
-                words + tl.load(recent_tables + row), recent_address, position + 1 - recent + items,
-                is_recent, ELEMENT, BLOCK_SIZE, STRIDE,
-            )  # fmt: skip
-            starts, scales = (
-                tl.where(is_recent, near_starts, starts),
-                tl.where(is_recent, near_scales, scales),
-            )
+            tokens = position + 1 - recent + items
+            near_starts, near_scales = find_entries(near_store, tokens, is_recent, BLOCK_SIZE, STRIDE)
+            starts = tl.where(is_recent, near_starts, starts)
+            scales = tl.where(is_recent, near_scales, scales)
         values = read_entries(starts, scales, live, queries, DIM, NATIVE_FP8)
         scores = dot(queries, tl.trans(values), None)
         if rest is not None:
@@ -188,7 +185,9 @@ class LatentAttention:
         # The sizes are the largest that fit shared memory and registers, as the compiler reports them.
         entry_bytes = channels * max(queries.itemsize, cache.element.primitive_bitwidth // 8)
         roomy = entry_bytes <= 1024 and device.shared_bytes > 128 << 10
-        height, keys = min(tile_width(self._heads), 32 if roomy else 16), 32 if roomy else 16
+        widens_by_hand = cache.element == tl.int8 or (cache.element == tl.uint8 and not device.converts_fp8)
+        height = min(tile_width(self._heads), 32 if roomy else 16)
+        keys = 32 if roomy and not widens_by_hand else 16
         tiles = triton.cdiv(self._heads, height)
 
         enough = triton.cdiv(4 * device.processors, len(out) * tiles)

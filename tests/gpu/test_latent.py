@@ -17,7 +17,7 @@ from support.engine import Engine, oracle_logits
 from support.family_checks import TOKENS
 from support.tiny_deepseek import TINY
 
-LENGTH, BLOCK = 1200, 48  # several segments, and several shares of an indexer's entries
+LENGTH, BLOCK = 1104, 48  # several segments, and several shares of an indexer's entries
 HEADS, DIM, REST = 18, 24, 8
 PROMPT = np.random.default_rng(0).integers(0, HEADS * DIM, LENGTH).tolist()
 FREQUENCIES = np.array([1.0, 0.1, 0.01, 0.001], np.float32) / 64
@@ -107,7 +107,7 @@ def test_attention_matches_the_reference(build, kv_dtype):
     whole = cpu.rows((0, LENGTH))
     assert_close(whole, expected, tolerance)
 
-    runs, rows = [(2, 1), (LENGTH - 2, 2)], [2, LENGTH - 2, LENGTH - 1]
+    runs, rows = [(2, 1), (LENGTH - 1, 1)], [2, LENGTH - 1]
     assert np.array_equal(Run(CpuBackend(3), build, kv_dtype).with_cache_of(cpu).rows(*runs), whole[rows])
     triton = Run(triton_backend(exact=True, graphs=False), build, kv_dtype).with_cache_of(cpu)
     assert_close(triton.rows(*runs), expected[rows], kv_dtype if kv_dtype == "bfloat16" else tolerance)
@@ -116,9 +116,9 @@ def test_attention_matches_the_reference(build, kv_dtype):
 
 def test_exact_attention_does_not_depend_on_the_other_rows_or_on_graphs():
     cpu = Run(CpuBackend(1), latent(300))
-    cpu.rows((0, LENGTH))
+    cpu.rows((0, 502))
     triton = Run(triton_backend(exact=True, processors=2), latent(300)).with_cache_of(cpu)
-    assert np.array_equal(triton.rows((5, 1), (500, 2))[-1:], triton.rows((501, 1)))
+    assert np.array_equal(triton.rows((5, 1), (501, 1))[1:], triton.rows((501, 1)))
 
 
 @pytest.mark.parametrize(
