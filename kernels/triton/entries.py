@@ -32,7 +32,9 @@ def open_store(table: Pointer, address: Pointer, ELEMENT: tl.constexpr) -> Tile:
 
 
 @triton.jit
-def find_entries(store: Tile, indices: Tile, live: Tile, PER_BLOCK: tl.constexpr, STRIDE: tl.constexpr) -> Tile:
+def find_entries(
+    store: Tile, indices: Tile, live: Tile, PER_BLOCK: tl.constexpr, STRIDE: tl.constexpr
+) -> Tile:
     """Where their channels begin, and where their scales would be."""
     table, memory, stride = store
     blocks = tl.load(table + indices // PER_BLOCK, live, 0).to(tl.int64)
@@ -41,18 +43,24 @@ def find_entries(store: Tile, indices: Tile, live: Tile, PER_BLOCK: tl.constexpr
 
 
 @triton.jit
-def read_entries(
-    starts: Tile, scales: Tile, live: Tile, like: Tile, WIDTH: tl.constexpr, NATIVE_FP8: tl.constexpr
-) -> Tile:
-    """`WIDTH` channels of each, in a tile with the width and type of `like`."""
+def read_entries(starts: Tile, live: Tile, like: Tile, WIDTH: tl.constexpr, NATIVE_FP8: tl.constexpr) -> Tile:
+    """`WIDTH` channels of each, in a tile with the width and type of `like`. See `read_scales` too."""
     channels = tl.arange(0, like.shape[1])[None, :]
     values = tl.load(starts[:, None] + channels, live[:, None] & (channels < WIDTH), 0)
-    if values.dtype == tl.int8:
-        values = values.to(tl.float32) * tl.load(scales, live, 0.0)[:, None]
-    elif values.dtype == tl.uint8:
+    if values.dtype == tl.uint8:
         values = from_fp8(values, NATIVE_FP8)
     if values.dtype != like.dtype:
         values = values.to(tl.float32).to(like.dtype)
+    return values
+
+
+@triton.jit
+def read_scales(starts: Tile, scales: Tile, live: Tile) -> Tile:
+    """They go on an entry's score and weight, which is one product in place of one for each channel."""
+    if starts.dtype.element_ty == tl.int8:
+        values = tl.load(scales, live, 0.0)
+    else:
+        values = tl.full(live.shape, 1.0, tl.float32)
     return values
 
 

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from greenroom.kernels.triton.device import Device
-from greenroom.kernels.triton.entries import Entries, find_entries, open_store, read_entries
+from greenroom.kernels.triton.entries import Entries, find_entries, open_store, read_entries, read_scales
 from greenroom.kernels.triton.latent_attention import tile_width
 from greenroom.kernels.triton.numerics import Pointer, Scalar, Tile, dot
 
@@ -52,8 +52,9 @@ def _index_kernel(
         indices = first + tl.arange(0, KEYS)
         live = indices < count
         starts, scales = find_entries(store, indices, live, PER_BLOCK, STRIDE)
-        keys = read_entries(starts, scales, live, queries, DIM, NATIVE_FP8)
+        keys = read_entries(starts, live, queries, DIM, NATIVE_FP8)
         scores = tl.sum(tl.maximum(dot(keys, tl.trans(queries), None), 0.0) * shares[None, :], 1)
+        scores *= read_scales(starts, scales, live)
         bits = tl.where(scores == scores, scores, float("-inf")).to(tl.int32, bitcast=True)
         ordered = tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
         tl.store(ranks + tl.program_id(0).to(tl.int64) * ranks_stride + indices, ordered, live)

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from greenroom.kernels.triton.device import Device
-from greenroom.kernels.triton.entries import Entries, find_entries, open_store, read_entries
+from greenroom.kernels.triton.entries import Entries, find_entries, open_store, read_entries, read_scales
 from greenroom.kernels.triton.numerics import Pointer, Scalar, Tile, dot
 from greenroom.kernels.triton.softmax import LOG2_E, empty_part, merge, normalise
 
@@ -91,16 +91,15 @@ def _latent_attention_kernel(
             near_starts, near_scales = find_entries(near_store, tokens, is_recent, BLOCK_SIZE, STRIDE)
             starts = tl.where(is_recent, near_starts, starts)
             scales = tl.where(is_recent, near_scales, scales)
-        values = read_entries(starts, scales, live, queries, DIM, NATIVE_FP8)
+        values = read_entries(starts, live, queries, DIM, NATIVE_FP8)
         scores = dot(queries, tl.trans(values), None)
         if rest is not None:
-            scores = dot(
-                others, tl.trans(read_entries(starts + DIM, scales, live, others, REST, NATIVE_FP8)), scores
-            )
-        scores = tl.where(live[None, :], scores * (scale * LOG2_E), float("-inf"))
+            scores = dot(others, tl.trans(read_entries(starts + DIM, live, others, REST, NATIVE_FP8)), scores)
+        sizes = read_scales(starts, scales, live)[None, :]
+        scores = tl.where(live[None, :], scores * sizes * (scale * LOG2_E), float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         shares, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-        sums = dot(shares.to(values.dtype), values, sums * decay[:, None])
+        sums = dot((shares * sizes).to(values.dtype), values, sums * decay[:, None])
         peak, weight = new_peak, weight * decay + tl.sum(shares, 1)
 
     parts = (tl.program_id(2).to(tl.int64) * tl.num_programs(1) + tl.program_id(1)) * HEADS + heads
