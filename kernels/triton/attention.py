@@ -63,11 +63,11 @@ def _attend(
             peak, weight, sums = extend(peak, weight, sums, queries, keys, values, visible, scale)
         else:
             least = tl.minimum(threshold / (positions + 1), 1.0)
-            scores = kept_scores(peak, queries, keys, visible, scale, least)
+            scores, new_peak = kept_scores(peak, queries, keys, visible, scale, least)
             wanted = inside & (tl.max(scores, 0) > float("-inf"))
             if tl.max(wanted.to(tl.int32), 0) > 0:
                 values = read_heads(slabs, tokens, wanted, queries, DIM, BLOCK_SIZE, HEAD_STRIDE, NATIVE_FP8)
-                peak, weight, sums = extend_by_scores(peak, weight, sums, scores, values)
+                peak, weight, sums = extend_by_scores(peak, weight, sums, new_peak, scores, values)
     return peak, weight, sums
 
 

@@ -48,18 +48,21 @@ def _run_attention_kernel(
     table, own = words + tl.load(tables + row), (row.to(tl.int64) * KV_HEADS + kv_head) * (1 + MOST)
     memory, stride = layer_memory(address, ELEMENT), block_stride(address)
     end = tl.load(chosen + own) * RUN
+    if buffer is not None:  # AMD's compiler cannot choose between two pointers, so it is a distance
+        to_buffer = (buffer.to(tl.int64) - memory.to(tl.int64)) // (ELEMENT.primitive_bitwidth // 8)
 
     peak, weight, sums = empty_part(QUERIES, CHANNELS)
     for first in range(0, end, KEYS):
         indices = first + tl.arange(0, KEYS)
         tokens = tl.load(chosen + own + 1 + indices // RUN, indices < end, 0) * RUN + indices % RUN
         inside = (indices < end) & (tokens <= position)
-        slabs = memory + tl.load(table + tokens // BLOCK_SIZE, inside, 0).to(tl.int64) * stride
+        blocks = tl.load(table + tokens // BLOCK_SIZE, inside, 0).to(tl.int64) * stride
         if buffer is not None:
             home = tl.load(homes + own + 1 + indices // RUN, inside, -1)
             tokens = tl.where(home >= 0, home * RUN + indices % RUN, tokens)
-            slabs = tl.where(home >= 0, buffer + (tokens // BLOCK_SIZE).to(tl.int64) * (2 * TO_VALUES), slabs)
-        slabs, tokens = slabs + kv_head * SLAB_STRIDE, tokens % BLOCK_SIZE
+            held = tl.multiple_of(to_buffer, 16) + (tokens // BLOCK_SIZE).to(tl.int64) * (2 * TO_VALUES)
+            blocks = tl.where(home >= 0, held, blocks)
+        slabs, tokens = memory + blocks + kv_head * SLAB_STRIDE, tokens % BLOCK_SIZE
         keys = read_heads(slabs, tokens, inside, queries, DIM, BLOCK_SIZE, HEAD_STRIDE, NATIVE_FP8)
         values = read_heads(
             slabs + TO_VALUES, tokens, inside, queries, DIM, BLOCK_SIZE, HEAD_STRIDE, NATIVE_FP8
