@@ -6,29 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from support.server import Server, wait_until
-from support.serving import body, read_events, supervised, with_worker
+from support.serving import POISON, body, read_events, supervised, with_dying_worker
 
-POISON = 13
-# It dies once for each file in a folder, when a sequence has generated as many tokens as the file's name
-# says, and always of a prompt that holds the poison twice.
-WORKER = """
-    import os, pathlib
-
-    class Odd(Worker):
-        prompts = {{}}
-
-        def handle(self, message):
-            if isinstance(message, Step):
-                self.prompts |= {{new.slot: new.prompt_length for new in message.admissions}}
-                if any(new.token_ids[:2] == [{poison}] * 2 for new in message.admissions):
-                    os._exit(1)
-                generated = max(start - self.prompts[slot] for slot, start, *_ in message.spans)
-                for order in pathlib.Path({folder!r}).iterdir():
-                    if generated >= int(order.name):
-                        order.unlink()
-                        os._exit(1)
-            super().handle(message)
-"""
 LONG = list(range(20, 120))
 REQUESTS = {
     "sampled": {"prompt": LONG, "temperature": 0.9, "top_p": 0.9, "n": 2},
@@ -53,7 +32,7 @@ def orders(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(tiny, orders, tmp_path_factory):
     folder = tmp_path_factory.mktemp("pd")
-    env = with_worker(folder, WORKER.format(poison=POISON, folder=str(orders)))
+    env = with_dying_worker(folder, orders)
     flags = supervised(folder, "pd", max_restarts=1000)
     with Server(tiny, *flags, "--disaggregate", "always", env=env) as server:
         yield server

@@ -9,6 +9,27 @@ from contextlib import contextmanager, suppress
 from greenroom.actors.topologies import SHIPPED
 
 KINDS = ("gateway", "tokenizer", "router", "scheduler", "worker", "drafter")
+POISON = 13
+# It dies once for each file in a folder, when a sequence has generated as many tokens as the file's name
+# says, and always of a prompt that holds the poison twice.
+_DYING_WORKER = """
+    import os, pathlib
+
+    class Odd(Worker):
+        prompts = {{}}
+
+        def handle(self, message):
+            if isinstance(message, Step):
+                self.prompts |= {{new.slot: new.prompt_length for new in message.admissions}}
+                if any(new.token_ids[:2] == [{poison}] * 2 for new in message.admissions):
+                    os._exit(1)
+                generated = max(start - self.prompts[slot] for slot, start, *_ in message.spans)
+                for order in pathlib.Path({folder!r}).iterdir():
+                    if generated >= int(order.name):
+                        order.unlink()
+                        os._exit(1)
+            super().handle(message)
+"""
 
 
 def supervised(folder, name, **limits):
@@ -62,3 +83,7 @@ def with_worker(folder, source):
         "from greenroom.actors.registry import ACTOR_CLASSES\nACTOR_CLASSES['worker'] = 'odd_worker:Odd'\n"
     )
     return {"PYTHONPATH": str(folder)}
+
+
+def with_dying_worker(folder, orders):
+    return with_worker(folder, _DYING_WORKER.format(poison=POISON, folder=str(orders)))

@@ -1,0 +1,14 @@
+"""A tiny checkpoint's writer for each built-in family beyond Llama's kin."""
+
+from functools import partial
+
+from support import tiny_deepseek, tiny_hybrid, tiny_sparse, tiny_sliding
+from support.checkpoints import write_checkpoint
+
+TINY = {
+    **{family: partial(write_checkpoint, family=family) for family in ("mixtral", "qwen3_moe", "granitemoe")},
+    **tiny_sliding.TINY,
+    **tiny_deepseek.TINY,
+    **tiny_sparse.TINY,
+    **tiny_hybrid.TINY,
+}
