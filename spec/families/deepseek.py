@@ -1,11 +1,9 @@
 """DeepSeek V3, and V3.2 and GLM's DSA models, which add an indexer to it."""
 
 import math
-from collections.abc import Callable
 
 import msgspec
 
-from greenroom.spec.families.deepseek_v4 import deepseek_v4
 from greenroom.spec.families.latent import (
     ExpertsShape,
     IndexerShape,
@@ -77,11 +75,3 @@ def glm_moe_dsa(raw: Json) -> Json:
         own = [layer for layer in layers if layer < offset or (layer + 1 - offset) % step == 0]
     defaults = {"n_group": 1, "topk_group": 1, "rms_norm_eps": 1e-5}
     return _indexed(defaults | raw, interleaved=True, layers=own)
-
-
-FAMILIES: dict[str, Callable[[Json], Json]] = {
-    "deepseek_v3": deepseek_v3,
-    "deepseek_v32": deepseek_v32,
-    "deepseek_v4": deepseek_v4,
-    "glm_moe_dsa": glm_moe_dsa,
-}

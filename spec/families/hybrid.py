@@ -1,7 +1,6 @@
 """Families in which most layers keep a state, and a few attend: Qwen3.5, Granite 4 and Kimi Linear."""
 
 import math
-from collections.abc import Callable
 
 import msgspec
 
@@ -138,14 +137,3 @@ def kimi_linear(raw: Json) -> Json:
         "dense_layers": [layer for layer, kind in zip(layers, mlps, strict=False) if kind == "dense"],
     }
     return _with_states(shared_fields(raw) | own, details)
-
-
-FAMILIES: dict[str, Callable[[Json], Json]] = {
-    "qwen3_5": qwen3_5,
-    "qwen3_5_text": qwen3_5,
-    "qwen3_5_moe": qwen3_5_moe,
-    "qwen3_5_moe_text": qwen3_5_moe,
-    "qwen3_next": qwen3_next,
-    "granitemoehybrid": granite_hybrid,
-    "kimi_linear": kimi_linear,
-}

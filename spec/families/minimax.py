@@ -1,6 +1,5 @@
 """MiniMax M3's text model. The published checkpoint spells some settings differently from transformers."""
 
-from collections.abc import Callable
 from typing import Annotated
 
 import msgspec
@@ -105,6 +104,3 @@ def _check_indexer(details: MiniMaxDetails, kv_heads: int, rotary_dim: int) -> N
         raise ValueError(f"index_block_size must be one of {_RUNS}")
     if details.index_local_blocks > details.index_topk_blocks:
         raise ValueError("index_local_blocks must be at most index_topk_blocks")
-
-
-FAMILIES: dict[str, Callable[[Json], Json]] = {"minimax_m3_vl": minimax_m3, "minimax_m3_vl_text": minimax_m3}

@@ -1,6 +1,5 @@
 """Gemma 3 and gpt-oss. Their sliding layers keep only a window, in cache groups of their own."""
 
-from collections.abc import Callable
 from typing import Annotated
 
 import msgspec
@@ -95,6 +94,3 @@ def gpt_oss(given: Json) -> Json:
         "num_experts_per_tok": raw["num_experts_per_tok"],
         "details": msgspec.convert(raw, GptOssDetails),
     }
-
-
-FAMILIES: dict[str, Callable[[Json], Json]] = {"gemma3": gemma, "gemma3_text": gemma, "gpt_oss": gpt_oss}

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from support import tiny_deepseek, tiny_hybrid, tiny_sparse, tiny_sliding
+from support import tiny_deepseek, tiny_hybrid, tiny_sliding, tiny_sparse
 from support.checkpoints import write_checkpoint
 
 TINY = {
