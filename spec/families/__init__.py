@@ -5,7 +5,7 @@ from collections.abc import Callable
 import msgspec
 
 from greenroom.spec.errors import SetupError
-from greenroom.spec.families import bert, deepseek, foreign, hybrid, llama, minimax, sliding
+from greenroom.spec.families import bert, deepseek, deepseek_v4, foreign, hybrid, llama, minimax, sliding
 from greenroom.spec.families.shared import Json
 from greenroom.spec.model_config import ModelConfig
 
@@ -23,7 +23,7 @@ FAMILIES: dict[str, Callable[[Json], Json]] = {  # by `model_type`
     "gpt_oss": sliding.gpt_oss,
     "deepseek_v3": deepseek.deepseek_v3,
     "deepseek_v32": deepseek.deepseek_v32,
-    "deepseek_v4": deepseek.deepseek_v4,
+    "deepseek_v4": deepseek_v4.deepseek_v4,
     "glm_moe_dsa": deepseek.glm_moe_dsa,
     "qwen3_5": hybrid.qwen3_5,
     "qwen3_5_text": hybrid.qwen3_5,
