@@ -7,6 +7,8 @@ TOOL_PARSERS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("hermes", "qwen", "qwen25", "granite4"), ("hermes",)),
     **dict.fromkeys(("llama3_json", "llama3"), ("llama3_json",)),
     "mistral": ("mistral_args", "mistral"),
+    **dict.fromkeys(("qwen3_coder", "qwen3_xml"), ("qwen3_coder",)),
+    "kimi_k2": ("kimi_k2",),
     "granite": ("granite",),
     "deepseek_v3": ("deepseek_v3",),
     "deepseek_v31": ("deepseek_v31",),

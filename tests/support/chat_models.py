@@ -54,6 +54,10 @@ _CHECK_IDS = (
 _BEGIN, _SEP, _END = "<｜tool▁call▁begin｜>", "<｜tool▁sep｜>", "<｜tool▁call▁end｜>"
 _FIRST, _LAST = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
 _DEEPSEEK_TOKENS = (_FIRST, _BEGIN, _SEP, _END, _LAST, "<｜User｜>")
+_KIMI = tuple(
+    f"<|tool_{name}|>"
+    for name in ("calls_section_begin", "call_begin", "call_argument_begin", "call_end", "calls_section_end")
+)
 FAMILIES = {
     "hermes": Family(_template(_TAGGED_CALLS), _TAGGED, added=("<tool_call>", "</tool_call>")),
     "generic": Family(CHAT_TEMPLATE, _TAGGED),
@@ -91,6 +95,14 @@ FAMILIES = {
         _template(_each_call(f"{{{{ f.name + '{_SEP}' + f.arguments }}}}"), listing=""),
         f'{_FIRST}{_BEGIN}weather{_SEP}{{"city": "Oslo"}}{_END}{_BEGIN}clock{_SEP}{{}}{_END}{_LAST}',
         added=_DEEPSEEK_TOKENS,
+    ),
+    "kimi_k2": Family(
+        _template(
+            "{{ '<|tool_calls_section_begin|>' if m.tool_calls }}#{{ m.tool_call_id }}"
+            + _each_call("#{{ c.id }}<|tool_call_argument_begin|>{{ f.arguments | tojson }}")
+        ),
+        '{0}{1}functions.weather:3{2}{{"city": "Oslo"}}{3}{1}functions.clock:4{2}{{}}{3}{4}'.format(*_KIMI),
+        added=_KIMI,
     ),
 }
 # `enable_thinking` true opens the reasoning in the prompt, false closes it, and otherwise the model chooses.

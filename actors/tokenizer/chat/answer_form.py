@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from greenroom.actors.tokenizer.chat.formats import ReasoningFormat, ToolFormat
 
@@ -11,7 +12,7 @@ class AnswerForm:
     reasoning: ReasoningFormat | None = None
     reasoning_begun: bool = False  # by the prompt
     tools: ToolFormat | None = None
-    tool_names: frozenset[str] = frozenset()
+    tool_parameters: Mapping[str, dict[str, Any]] = field(default_factory=dict)  # schemas, by tool
     only_calls: bool = False  # so what is not a call is one that was cut off, and is no text
     constrained: bool = False  # its text obeys a constraint, so none of it may be trimmed or read as a call
     has_channels: bool = False  # it is in the harmony format

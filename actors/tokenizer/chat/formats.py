@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from greenroom.actors.tokenizer.chat.tagged import FUNCTION, PARAMETER, write_function
 from greenroom.spec.chat_formats import REASONING_PARSERS, TOOL_PARSERS
 from greenroom.spec.errors import SetupError
 
@@ -18,7 +19,7 @@ MARKER = re.compile(r"(<[^<>]+>|\[/?[A-Z_]+\])")  # which may be one token of th
 class ToolFormat:
     """Calls read `begin CALL separator CALL ... end`, and a CALL is `call_begin BODY call_end`.
 
-    A BODY is a JSON object that holds the name and the arguments, or else `NAME name_end ARGUMENTS`.
+    A BODY is a JSON object that holds the name and the arguments, or `NAME name_end ARGUMENTS`, or tags.
     """
 
     name: str
@@ -34,6 +35,8 @@ class ToolFormat:
     may_be_bare: bool = False  # calls that start an answer need no `opening`
     id_marker: str = ""  # an id of the model's own may follow the name
     id_length: int | None = None  # of the call ids that the template accepts
+    is_numbered: bool = False  # `:N` follows the name, and a call's id is `functions.NAME:N`
+    is_tagged: bool = False  # a BODY is as in tagged.py
 
     @cached_property
     def opening(self) -> str:
@@ -62,7 +65,12 @@ class ToolFormat:
 
     def write(self, calls: Iterable[tuple[str, str]]) -> str:
         """From each call's name and arguments."""
-        bodies = (arguments.join(self.around_arguments(name)) for name, arguments in calls)
+        if self.is_numbered:
+            calls = [(f"{name}:{number}", arguments) for number, (name, arguments) in enumerate(calls)]
+        bodies = (
+            write_function(name, arguments) if self.is_tagged else arguments.join(self.around_arguments(name))
+            for name, arguments in calls
+        )
         return (
             self.begin + self.separator.join(self.call_begin + b + self.call_end for b in bodies) + self.end
         )
@@ -149,6 +157,17 @@ TOOL_FORMATS = {
             other_openings=("<tool_call>",),
             may_be_bare=True,
         ),
+        ToolFormat(
+            name="kimi_k2",
+            signs=("<|tool_calls_section_begin|>",),
+            begin="<|tool_calls_section_begin|>",
+            call_begin="<|tool_call_begin|>functions.",
+            name_end="<|tool_call_argument_begin|>",
+            call_end="<|tool_call_end|>",
+            end="<|tool_calls_section_end|>",
+            is_numbered=True,
+        ),
+        replace(HERMES, name="qwen3_coder", signs=("<tool_call>", FUNCTION, PARAMETER), is_tagged=True),
         HERMES,
         ToolFormat(
             name="llama3_json",
@@ -166,15 +185,16 @@ REASONING_FORMATS = {
     "mistral": ReasoningFormat(name="mistral", begin="[THINK]", end="[/THINK]"),
     "harmony": HARMONY_REASONING,
 }
-# Templates with these share a sign with a format above, but ask for arguments that are not JSON.
+# Templates with these may share a sign with a format of JSON, but ask for arguments that are not JSON.
 _FOREIGN_SIGNS = ("<function=", "<arg_key>")
 
 
 def choose_tool_format(template: str, parser: str | None) -> ToolFormat:
-    if parser is None and any(sign in template for sign in _FOREIGN_SIGNS):
-        return GENERIC
     candidates = [TOOL_FORMATS[name] for name in (TOOL_PARSERS[parser] if parser else TOOL_FORMATS)]
-    return next((each for each in candidates if all(sign in template for sign in each.signs)), candidates[-1])
+    shown = (each for each in candidates if all(sign in template for sign in each.signs))
+    format = next(shown, candidates[-1])
+    is_foreign = not format.is_tagged and any(sign in template for sign in _FOREIGN_SIGNS)
+    return GENERIC if parser is None and is_foreign else format
 
 
 def choose_reasoning_format(template: str, parser: str | None) -> ReasoningFormat | None:

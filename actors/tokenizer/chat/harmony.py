@@ -53,7 +53,7 @@ class HarmonyParser(AnswerParser):
         while (header := (yield from self._header())) is not None:
             recipient = found[1] if (found := _RECIPIENT.search(header)) else ""
             name = recipient.removeprefix(FUNCTIONS)
-            if self._form.tools and name and (name != recipient or name in self._form.tool_names):
+            if self._form.tools and name and (name != recipient or name in self._form.tool_parameters):
                 self._announce(name)
                 yield from self._message("arguments")
             else:

@@ -1,12 +1,29 @@
 """Brings a chat into the shape that gpt-oss's template expects, where it would fail or drop something."""
 
+import json
 from typing import Any
 
 Json = dict[str, Any]
 
 
 def adapt_tools(tools: list[Json]) -> list[Json]:
-    return [tool | {"function": {"description": ""} | tool["function"]} for tool in tools]
+    return [tool | {"function": _printable(tool["function"])} for tool in tools]
+
+
+def _printable(function: Json) -> Json:
+    """The template joins these to strings: the description, and the default of a choice."""
+    function, parameters = {"description": ""} | function, function.get("parameters", {})
+    if not isinstance(properties := parameters.get("properties"), dict):
+        return function
+    printable = {key: _with_text_default(own) for key, own in properties.items()}
+    return function | {"parameters": parameters | {"properties": printable}}
+
+
+def _with_text_default(schema: Any) -> Any:
+    is_choice = isinstance(schema, dict) and (schema.get("enum") or schema.get("oneOf"))
+    if is_choice and not isinstance(schema.get("default", ""), str):
+        return schema | {"default": json.dumps(schema["default"], ensure_ascii=False)}
+    return schema
 
 
 def adapt_messages(messages: list[Json]) -> list[Json]:

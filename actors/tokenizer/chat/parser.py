@@ -1,5 +1,6 @@
 """Splits a chat answer, as it arrives, into reasoning, text and tool calls."""
 
+import re
 from functools import partial
 from itertools import groupby
 from typing import Literal
@@ -9,6 +10,7 @@ import msgspec
 from greenroom.actors.tokenizer.chat.answer_form import AnswerForm
 from greenroom.actors.tokenizer.chat.formats import MARKER, ReasoningFormat, ToolFormat
 from greenroom.actors.tokenizer.chat.reader import Reader, Reading, flagged, unflagged
+from greenroom.actors.tokenizer.chat.tagged import FUNCTION, FUNCTION_END, read_arguments, read_label
 from greenroom.transport.messages import Part
 
 _ARGUMENTS_KEYS = ("arguments", "parameters")  # models mix them up
@@ -128,11 +130,15 @@ class AnswerParser:
         return True
 
     def _body(self, format: ToolFormat, is_bare: bool) -> Reading[bool]:
+        if format.is_tagged:
+            return (yield from self._tagged_body())
         if not format.name_end:
             return (yield from self._json_body(is_bare))
         reader = self._reader
         yield from reader.spaces()
         name = yield from reader.name()
+        if format.is_numbered:
+            name = re.sub(r":\d+$", "", name)
         if format.id_marker and (yield from self._expect(format.id_marker)):
             yield from reader.name()
         if not name or not (yield from self._expect(format.name_end)):
@@ -142,6 +148,16 @@ class AnswerParser:
             return False
         self._announce(name)
         yield from reader.json_value(partial(self._emit, "arguments"))
+        return True
+
+    def _tagged_body(self) -> Reading[bool]:
+        reader = self._reader
+        if not (name := (yield from read_label(reader, FUNCTION))):
+            return False
+        self._announce(name)
+        parameters = self._form.tool_parameters.get(name, {})
+        yield from read_arguments(reader, parameters, partial(self._emit, "arguments"))
+        yield from self._expect(FUNCTION_END)
         return True
 
     def _json_body(self, is_bare: bool) -> Reading[bool]:
@@ -182,7 +198,7 @@ class AnswerParser:
 
     def _name(self, members: dict[str, str], is_bare: bool) -> str | None:
         name = _string(members.get("name"))
-        return name if not is_bare or name in self._form.tool_names else None
+        return name if not is_bare or name in self._form.tool_parameters else None
 
 
 def _string(json_text: str | None) -> str | None:

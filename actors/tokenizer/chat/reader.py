@@ -16,6 +16,7 @@ _FLAG = 0xD800  # decoded text never has a surrogate
 _UNFLAG = {_FLAG + code: code for code in range(128)}
 _FLAGGED = f"{chr(_FLAG)}-{chr(_FLAG + 127)}"
 _NAME = re.compile(f"[^{SPACE}<\\[{{{_FLAGGED}]*")
+_LABEL = re.compile(f"[^\n<>{_FLAGGED}]*")
 _SCALAR = re.compile(r"[\w.+-]*")
 _IN_STRING = re.compile(r'["\\]')
 # A stray backslash ends a value. Otherwise every opening in one long string could be read to its end.
@@ -85,6 +86,10 @@ class Reader:
     def name(self) -> Reading[str]:
         return self._run(_NAME)
 
+    def label(self) -> Reading[str]:
+        """The rest of a tag, short of its `>`."""
+        return self._run(_LABEL)
+
     def _run(self, characters: re.Pattern[str]) -> Reading[str]:
         start = self.position
         while True:
@@ -114,6 +119,18 @@ class Reader:
             assert run is not None
             self.position = run.end()
             emit(self.commit())
+
+    def pass_on_through(self, literals: Sequence[str], emit: Callable[[str], None]) -> Reading[bool]:
+        """Passes on all before a literal, and reads that too. One that is cut off is dropped."""
+        harmless = re.compile(f"[^{re.escape(''.join(literal[0] for literal in literals))}]*")
+        while not (found := (yield from self.take_any(literals))) and not self.ran_out:
+            run = harmless.match(self._text, self.position + 1)
+            assert run is not None
+            self.position = run.end()
+            emit(self.commit())
+        self.position = self.position if found else len(self._text)
+        self.commit()
+        return found
 
     def json_value(self, emit: Callable[[str], None] | None = None) -> Reading[str | None]:
         """Reads one value, checking only its quotes and brackets. None means that it did not close.

@@ -75,13 +75,12 @@ class ChatRenderer:
             markers = (self._tools.markers if use else frozenset()) | (
                 self._reasoning_markers if may_reason else set()
             )
+        functions = [tool["function"] for tool in json.loads(use.definitions)] if use else []
         return AnswerForm(
             reasoning=self._reasoning if may_reason else None,
             reasoning_begun=begun,
             tools=self._tools if use else None,
-            tool_names=frozenset(t["function"]["name"] for t in json.loads(use.definitions))
-            if use
-            else frozenset(),
+            tool_parameters={each["name"]: each.get("parameters", {}) for each in functions},
             only_calls=use is not None and use.choice == "required",
             constrained=constrained,
             has_channels=self._has_channels,

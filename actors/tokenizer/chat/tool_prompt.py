@@ -1,8 +1,10 @@
 """Shows a model its tools, its earlier calls and their results, doing whatever its template cannot."""
 
 import hashlib
+import itertools
 import json
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from greenroom.actors.tokenizer.chat.formats import GENERIC, ToolFormat
@@ -12,6 +14,7 @@ from greenroom.spec.errors import RequestError
 Json = dict[str, Any]
 
 _QUESTION = {"role": "user", "content": "Hello"}
+_RULE = {"role": "system", "content": "probe_rule"}
 _PROBE_ID = "probe0000"
 _PROBE_TOOL = {
     "type": "function",
@@ -27,9 +30,8 @@ class ToolPrompter:
         self._format = format
         # Many templates print any role, though their models have never seen a tool's.
         native = mentions_tools and format is not GENERIC
-        self._takes_system = self._shows(
-            "probe_rule", [{"role": "system", "content": "probe_rule"}, _QUESTION]
-        )
+        self._takes_system = self._shows("probe_rule", [_RULE, _QUESTION])
+        self._refuses_more_system = self._takes_system and not self._shows("", [_RULE, _RULE, _QUESTION])
         self._takes_tools = native and self._shows("probe_tool", [_QUESTION])
         self._wants_text_arguments = not self._shows_calls(1, as_text=False)
         self._takes_one_call = native and self._shows_calls(1, self._wants_text_arguments)
@@ -46,13 +48,17 @@ class ToolPrompter:
             return False
 
     def _shows_calls(self, count: int, as_text: bool) -> bool:
-        return self._shows(rf'"probe_key":\s*{count}', _probe_chat(count, as_text))
+        key = "probe_key>" if self._format.is_tagged else '"probe_key":'
+        return self._shows(rf"{key}\s*{count}", _probe_chat(count, as_text))
 
     def variables(self, messages: list[Json], tools: list[Json]) -> Json:
         """The template's `messages`, and its `tools` if it takes them."""
+        if self._refuses_more_system and (rules := [each for each in messages if each["role"] == "system"]):
+            joined = rules[0] | {"content": "\n\n".join(each["content"] for each in rules)}
+            messages = [joined, *(each for each in messages if each["role"] != "system")]
         runs: list[list[Json]] = []  # each becomes one message, since roles must alternate
         follows_result = False
-        for message in messages:
+        for message in _with_numbered_ids(messages) if self._format.is_numbered else messages:
             is_result = message["role"] == "tool"
             if is_result:
                 message = self._result(message)
@@ -110,6 +116,20 @@ class ToolPrompter:
         if messages and messages[0]["role"] == "user":
             return [messages[0] | {"content": f"{instructions}\n\n{messages[0]['content']}"}, *messages[1:]]
         return [{"role": "user", "content": instructions}, *messages]
+
+
+def _with_numbered_ids(messages: list[Json]) -> Iterator[Json]:
+    """The template shows a call's id in place of its name, and the model would copy the caller's style."""
+    ids, numbers = dict[str | None, str](), itertools.count()
+    for message in messages:
+        if calls := message.get("tool_calls"):
+            own = [call | {"id": f"functions.{call['function']['name']}:{next(numbers)}"} for call in calls]
+            ids |= {call.get("id"): new["id"] for call, new in zip(calls, own, strict=True)}
+            yield message | {"tool_calls": own}
+        elif message["role"] == "tool" and (given := message.get("tool_call_id")) in ids:
+            yield message | {"tool_call_id": ids[given]}
+        else:
+            yield message
 
 
 def _as_text(value: Json | str) -> str:

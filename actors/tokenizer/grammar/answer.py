@@ -5,10 +5,12 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from greenroom.actors.tokenizer.chat import tagged
 from greenroom.actors.tokenizer.chat.answer_form import AnswerForm
 from greenroom.actors.tokenizer.chat.formats import HARMONY_REASONING, MARKER, ToolFormat
 from greenroom.actors.tokenizer.chat.harmony import CHANNEL, CONSTRAIN, END, FUNCTIONS, MESSAGE, START
 from greenroom.actors.tokenizer.grammar.constraints import constraint_grammar, json_rule, quoted
+from greenroom.actors.tokenizer.grammar.schema import enforceable
 from greenroom.spec.errors import RequestError
 from greenroom.transport.messages import Constraint, ToolUse
 
@@ -16,6 +18,10 @@ _ANY_TEXT = "/(?s:.*)/"  # which never matches a special token
 # llguidance goes on to quote the source, which is ours, and to offer options that callers do not have.
 _NOT_FOR_CALLERS = re.compile(r"\n +\d+ \| | Enable 'coerce_one_of'")
 _NO_PARAMETERS = {"type": "object", "additionalProperties": False}
+_KEY = re.compile(r"[^<>\s][^<>\n]*")
+_DEFINITIONS = ("$defs", "definitions")
+_TAG_KEYWORDS = {"type", "properties", "required", "additionalProperties", "x-guidance", *_DEFINITIONS}
+_OTHER_REFERENCE = re.compile(r'"\$ref": "(?!#/(\$defs|definitions)/)')
 
 
 @dataclass(frozen=True)
@@ -34,7 +40,8 @@ def answer_grammar(form: AnswerForm, use: ToolUse | None, constraint: Constraint
     """None if the answer is free."""
     text = constraint_grammar(constraint) if constraint else None
     fields: tuple[str, ...] = (constraint.field,) if constraint else ()
-    rules = _ChannelRules(form) if form.has_channels else _Rules(form)
+    is_tagged = form.tools is not None and form.tools.is_tagged
+    rules = (_ChannelRules if form.has_channels else _TagRules if is_tagged else _Rules)(form)
     if use and form.tools:
         tools = [tool["function"] for tool in json.loads(use.definitions)]
         is_free = (
@@ -123,9 +130,14 @@ class _Rules:
 
     def _body(self, format: ToolFormat, tool: dict[str, Any], use: ToolUse) -> str:
         before, after = map(self._literal, format.around_arguments(tool["name"]))
+        if format.is_numbered:
+            before = f"{quoted(tool['name'] + ':')} /[0-9]{{1,6}}/ {self._literal(format.name_end)}"
         return self._define("body", f"{before} {self._arguments(tool, use)} {after}")
 
     def _arguments(self, tool: dict[str, Any], use: ToolUse) -> str:
+        return json_rule(self._schema(tool, use), "tools")
+
+    def _schema(self, tool: dict[str, Any], use: ToolUse) -> dict[str, Any]:
         schema = {"type": "object"}
         if tool.get("strict") or use.choice == "required":
             schema |= tool.get("parameters", _NO_PARAMETERS)
@@ -133,7 +145,47 @@ class _Rules:
             raise RequestError(
                 f"In `tools`, the parameters of {tool['name']!r:.100} are not an object.", "tools"
             )
-        return json_rule(schema, "tools")
+        return schema
+
+
+class _TagRules(_Rules):
+    """For calls whose arguments are tags. As in JSON, they come in the order of their schema."""
+
+    def _body(self, format: ToolFormat, tool: dict[str, Any], use: ToolUse) -> str:
+        tags = self._tags(self._schema(tool, use))
+        arguments = self._arguments(tool, use) + ' "\\n"' if tags is None else tags
+        opening = quoted(f"{tagged.FUNCTION}{tool['name']}>\n")
+        return self._define("body", f"{opening} {arguments} {quoted(tagged.FUNCTION_END)}")
+
+    def _tags(self, given: dict[str, Any]) -> str | None:
+        """None if the schema says more than tags can be held to."""
+        schema, end = enforceable(given, "tools"), f"{tagged.PARAMETER_END}\n"
+        properties, required = schema.get("properties", {}), schema.get("required", [])
+        if (
+            schema.keys() - _TAG_KEYWORDS
+            or not (isinstance(properties, dict) and isinstance(required, list))
+            or not all(isinstance(key, str) and key in properties for key in required)
+            or not all(_KEY.fullmatch(key) and isinstance(own, dict) for key, own in properties.items())
+            or _OTHER_REFERENCE.search(json.dumps(schema))
+        ):
+            return None
+        text = self._through(_ANY_TEXT, end)
+        if not properties and (others := schema.get("additionalProperties", True)) is not False:
+            any_tag = f'{quoted(tagged.PARAMETER)} /{_KEY.pattern}/ ">\\n" {text}'
+            return f"({any_tag})*" if others is True else None
+        shared, tags = {key: given[key] for key in _DEFINITIONS if key in given}, []
+        for key, own in given.get("properties", {}).items():
+            spelling, closing = tagged.spelling_of(key, given), quoted(f"\n{end}")
+            if not spelling.is_bare:
+                value = f"{self._define('value', json_rule(own | shared, 'tools'))} {closing}"
+            elif spelling.words is None:
+                value = text
+            else:
+                words = (*spelling.words, *["null"] * ("null" in spelling.types))
+                value = "(" + " | ".join(quoted(f"{word}\n{end}") for word in words) + ")"
+            opening = quoted(f"{tagged.PARAMETER}{key}>\n")
+            tags.append(f"({opening} {value}){'' if key in required else '?'}")
+        return " ".join(tags)
 
 
 class _ChannelRules(_Rules):

@@ -176,6 +176,12 @@ def test_the_prompt_loses_no_call_result_or_rule(model):
     ]
 
 
+def test_a_choice_may_have_a_default_that_is_no_string(tiny):
+    joining = "{% for own in tools[0].function.parameters.properties.values() %}{{ '=' + own.default }}"
+    model = ChatModel(tiny, GPT_OSS._replace(template=joining + "{% endfor %}" + TEMPLATE))
+    assert model.prompt(tools=[tool("a", n={"enum": [1, 2], "default": 2})]).startswith("=2<|start|>")
+
+
 def test_an_earlier_answer_cannot_hold_markers(model):
     def markers(content):
         token_ids = model.encode(messages=[{"role": "assistant", "content": content}])[1].token_ids

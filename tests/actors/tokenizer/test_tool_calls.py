@@ -248,10 +248,24 @@ def test_a_template_with_only_alternating_roles_still_shows_everything(tiny):
     assert sorted(FACTS, key=prompt.index) == FACTS
 
 
+def test_system_messages_are_joined_for_a_template_that_refuses_a_second(tiny):
+    template = (
+        "{% for m in messages %}{{ raise_exception('no') if m.role == 'system' and not loop.first }}"
+        "{{ m.content }}|{% endfor %}"
+    )
+    messages = [{"role": role, "content": role} for role in ("system", "user", "developer")]
+    assert ChatModel(tiny, Family(template, "")).prompt(messages=messages) == "system\n\ndeveloper|user|"
+
+
 def test_mistrals_ids_still_pair_calls_with_results(models):
     first, second, *results = re.findall(r"#(\w{9})", models("mistral").prompt(messages=LOOP, tools=TOOLS))
     assert first != second
     assert results == [first, second]
+
+
+def test_kimis_ids_name_the_tools_and_pair_calls_with_results(models):
+    ids = re.findall(r"#(functions[\w.:]+)", models("kimi_k2").prompt(messages=LOOP, tools=TOOLS))
+    assert ids == ["functions.weather:0", "functions.clock:1"] * 2
 
 
 def test_auto_can_be_turned_off(tiny):
