@@ -22,6 +22,7 @@ class Convolution(msgspec.Struct, frozen=True):
     name: str
     taps: Size
     widths: tuple[Size, ...]  # of the parts that its output is cut into
+    has_bias: bool = False
 
     @property
     def width(self) -> int:

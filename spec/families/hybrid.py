@@ -1,6 +1,7 @@
 """Families in which most layers keep a state, and a few attend: Qwen3.5, Granite 4 and Kimi Linear."""
 
 import math
+from typing import Annotated
 
 import msgspec
 
@@ -8,9 +9,10 @@ from greenroom.spec.cache_shape import Store, attention_store
 from greenroom.spec.families import llama
 from greenroom.spec.families.latent import ExpertsShape, LatentShape, experts_shape, latent_shape
 from greenroom.spec.families.shared import Json, rotated_share, shared_fields, text_config
-from greenroom.spec.recurrent import Convolution, Recurrence
+from greenroom.spec.recurrent import TILE, Convolution, Recurrence
 
 _IS_RECURRENT = {"linear_attention": True, "mamba": True, "full_attention": False, "attention": False}
+_UNUSED = Recurrence(1, 1, TILE, TILE)
 _KIMI_NAMES = {  # as published, and as transformers writes them
     "model_max_length": "max_position_embeddings",
     "moe_renormalize": "norm_topk_prob",
@@ -26,7 +28,7 @@ class Hybrid(msgspec.Struct, frozen=True):
     recurrent_layers: tuple[int, ...]
     convolutions: tuple[Convolution, ...]
     recurrence: Recurrence
-    shared_size: int = 0  # of the MLP that every token takes, beside any experts
+    shared_size: Annotated[int, msgspec.Meta(ge=0)] = 0  # of the MLP that every token takes, beside experts
     has_rope: bool = True
 
 
@@ -99,8 +101,10 @@ def granite_hybrid(raw: Json) -> Json:
         raise ValueError("time_step_limit is not supported")
     layers = _recurrent_layers(raw, raw["layer_types"])
     heads, inner = raw["mamba_n_heads"], int(raw["mamba_expand"] * raw["hidden_size"])
-    shape = Recurrence(1, heads, raw["mamba_d_state"], inner // heads)
-    convolution = Convolution("conv1d", raw["mamba_d_conv"], (inner, shape.key_dim, shape.key_dim))
+    # Some models have attention alone, and Mamba's sizes only as defaults that no kernel would take.
+    shape = Recurrence(1, heads, raw["mamba_d_state"], inner // heads) if layers else _UNUSED
+    widths = (inner, shape.key_dim, shape.key_dim)
+    convolution = Convolution("conv1d", raw["mamba_d_conv"], widths, raw.get("mamba_conv_bias", True))
     has_rope = raw.get("position_embedding_type") == "rope"
     hybrid = Hybrid(layers, (convolution,), shape, raw["shared_intermediate_size"], has_rope)
     return _with_states(llama.granite_moe(raw), hybrid)

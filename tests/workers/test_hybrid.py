@@ -6,11 +6,13 @@ from functools import cache
 import pytest
 from safetensors.torch import load_file, save_file
 
+from greenroom.cli.plan.figures import read_model
 from greenroom.spec.errors import SetupError
 from greenroom.spec.families import parse_model_config
+from support.checkpoints import write_checkpoint
 from support.engine import Engine
 from support.family_checks import TOKENS, check_logits, check_promise
-from support.tiny_hybrid import TINY
+from support.tiny_hybrid import GRANITE_DENSE, TINY
 
 
 @pytest.fixture(scope="module")
@@ -53,6 +55,18 @@ def test_the_text_model_of_a_checkpoint_that_reads_images_is_served(tiny, tmp_pa
     check_logits(tmp_path, model, TOKENS[:20])
 
 
+def test_a_granite_with_attention_alone_may_name_any_sizes_for_mamba(tmp_path):
+    settings = GRANITE_DENSE | {"layer_types": ["attention"] * 2, "mamba_n_heads": 8}
+    check_logits(tmp_path, write_checkpoint(tmp_path, "granitemoehybrid", **settings), TOKENS[:20])
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_a_plan_counts_every_weight(tiny, name):
+    folder, _ = tiny(name)
+    stored = sum(tensor.numel() for tensor in load_file(folder / "model.safetensors").values())
+    assert read_model(folder / "config.json")[1].total() == stored
+
+
 def test_kimis_published_names_mean_what_those_of_transformers_do(tiny):
     saved = read_config(tiny("kimi_linear")[0])
     renamed = {
@@ -81,6 +95,7 @@ def test_kimis_published_names_mean_what_those_of_transformers_do(tiny):
         ("granite_hybrid", {"layer_types": ["mamba"] * 3}, "no attention layer"),
         ("granite_hybrid", {"mamba_n_groups": 2}, "mamba_n_groups"),
         ("granite_hybrid", {"time_step_limit": [0.0, 0.1]}, "time_step_limit"),
+        ("granite_hybrid", {"shared_intermediate_size": -1}, "shared_size"),
         ("kimi_linear", {"mla_use_nope": False}, "mla_use_nope"),
     ],
 )

@@ -12,8 +12,7 @@ class ShortConvolution:
     def __init__(self, weights: Weights, owner: str, index: int, shape: Convolution) -> None:
         self.index, self.shape, name = index, shape, f"{owner}.{shape.name}"
         taps = weights.array(f"{name}.weight", (shape.width, 1, shape.taps))[:, 0].T
-        has_bias = f"{name}.bias" in weights
-        bias = weights.array(f"{name}.bias", (shape.width,)) if has_bias else np.zeros(shape.width)
+        bias = weights.array(f"{name}.bias", (shape.width,)) if shape.has_bias else np.zeros(shape.width)
         self.kernel = weights.as_vector(np.vstack([bias, taps]))
 
     def __call__(self, ops: Ops, x: Tensor) -> list[Tensor]:
