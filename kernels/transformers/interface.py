@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import transformers
 from torch import Tensor
@@ -12,6 +12,7 @@ from torch import Tensor
 from greenroom.kernels.transformers.vetting import UnservableError
 
 IMPLEMENTATION = "greenroom"
+_OWN_MASK = "it makes an attention mask or bias of its own, as ALiBi does"
 # Arguments that do not change attention's result. Any that we do not know might, so it is refused.
 _IDLE_ARGUMENTS = {
     "cache_position",
@@ -26,12 +27,22 @@ _IDLE_ARGUMENTS = {
 }
 
 
+class _MaskReadError(UnservableError, AttributeError):
+    """An AttributeError too, so that transformers may still ask whether a mask has an attribute."""
+
+
 @dataclass(frozen=True)
 class Mask:
     """Stands in for a mask's tensor, which would cover only the step's rows and not the cache."""
 
     rule: Callable[[int, int, Tensor, Tensor], Tensor] | None  # of (batch, head, query, key), by position
     window: int | None  # the most tokens that a query sees, itself included
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise _MaskReadError(_OWN_MASK)
+
+    def __getitem__(self, index: object) -> NoReturn:
+        raise UnservableError(_OWN_MASK)
 
 
 @dataclass(frozen=True)
@@ -83,7 +94,7 @@ def _attention(
         raise UnservableError(f"its attention takes {min(unknown)!r}")
     mask = Mask(None, None) if attention_mask is None else attention_mask
     if not isinstance(mask, Mask):
-        raise UnservableError("it makes an attention mask or bias of its own, as ALiBi does")
+        raise UnservableError(_OWN_MASK)
     if mask.rule is None and not (getattr(module, "is_causal", True) if is_causal is None else is_causal):
         raise UnservableError("its attention is not causal")
     if len(query) != 1 or key.shape[2] != query.shape[2]:

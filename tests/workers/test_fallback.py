@@ -179,6 +179,7 @@ def test_what_cannot_be_served_is_refused(saved, tmp_path, fields, reason):
     ("family", "settings", "reason"),
     [
         ("bart", {"decoder_layers": 1, "decoder_attention_heads": 2}, "off those of its own forward pass"),
+        ("doge", {}, "makes an attention mask or bias of its own"),
         ("camembert", {"is_decoder": True}, "does not count positions from 0"),
         ("llama4_text", {"floor_scale": 999, "no_rope_layer_interval": 2}, "length of transformers' own"),
     ],
