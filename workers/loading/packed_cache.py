@@ -56,7 +56,8 @@ def cache_path(checkpoint: Checkpoint, *recipe: object) -> Path:
     """Any write to a weights file changes its ctime, and so this name."""
     stats = [Path(path).stat() for path in sorted({tensor.path for tensor in checkpoint.tensors.values()})]
     files = [(s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in stats]
-    identity = msgspec.msgpack.encode((FORMAT_VERSION, files, checkpoint, recipe))
+    described = msgspec.structs.asdict(checkpoint) | {"config": checkpoint.config.identity()}
+    identity = msgspec.msgpack.encode((FORMAT_VERSION, files, described, recipe))
     return cache_folder() / f"{blake3.blake3(identity).hexdigest(16)}.packed"
 
 
