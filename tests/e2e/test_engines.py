@@ -35,6 +35,7 @@ def server(tiny, orders, tmp_path_factory):
     env = with_dying_worker(folder, orders)
     flags = supervised(folder, "pd", max_restarts=1000)
     with Server(tiny, *flags, "--disaggregate", "always", env=env) as server:
+        server.wait_engines(2)
         yield server
 
 

@@ -13,10 +13,10 @@ from support.engine import Engine
 from support.family_checks import ALONE
 from support.server import Server, wait_until
 from support.serving import body, supervised, with_dying_worker
-from support.tiny_families import TINY
+from support.tiny_families import EVERY_FAMILY, TINY
 
-# Between them, these keep every kind of store. GREENROOM_TEST_FAMILIES=all runs the others too.
-FAMILIES = TINY if os.environ.get("GREENROOM_TEST_FAMILIES") == "all" else ["deepseek_v4", "kimi_linear"]
+# Between them, these two keep windows, latents, unfinished groups and states.
+FAMILIES = TINY if EVERY_FAMILY else ["deepseek_v4", "kimi_linear"]
 NEW_TOKENS = 40
 
 
@@ -49,6 +49,7 @@ def test_handoff_failover_and_tiers(family, tmp_path):
     flags = (*supervised(tmp_path, "pcd", max_restarts=100), "--disaggregate", "always", "--threads", 1)
     sizes = ("--kv-cache-size", "64MB", "--kv-ram-size", "64MB", "--kv-read-timeout", 60)
     with Server(folder, *flags, *sizes, env=with_dying_worker(tmp_path, orders)) as server:
+        server.wait_engines(2)
         assert served_answer(server, first) == (expected, 0)
         assert server.metric("greenroom:transferred_tokens_total") == shared
 
@@ -56,7 +57,7 @@ def test_handoff_failover_and_tiers(family, tmp_path):
         assert served_answer(server, second)[0] == plain_answer(engine, second)
         assert not list(orders.iterdir()) and server.metric("greenroom:replays_total") == 1
 
-        server.wait_healthy()
+        server.wait_engines(2)
         workers = {row["pid"] for row in server.actors() if row["kind"] == "worker"}
         for pid in workers:
             os.kill(pid, signal.SIGKILL)

@@ -16,6 +16,7 @@ def test_a_prompt_that_another_engine_computed_is_evicted_from_alike(tiny):
     )[0]
     flags = ("--topology", "pd", "--disaggregate", "always", "--threads", 1, "--kv-cache-size", "16MB")
     with Server(tiny, *flags, "--sparse-attention", "rocketkv", "--sparse-budget", 64) as server:
+        server.wait_engines(2)
         [choice] = answer(server, prompt=prompt, temperature=0)
         assert choice["logprobs"]["token_logprobs"] == [score.logprob for score in scores]
         assert server.metric("greenroom:transferred_tokens_total") == 256

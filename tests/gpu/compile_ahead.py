@@ -1,6 +1,6 @@
 """Compiles, for a card that is not there, every kernel that real models launch. Prints a JSON report.
 
-    python compile_ahead.py sm_90 [MODEL...]
+    python compile_ahead.py sm_90 [common | families | SETUP]...
 
 The back end starts as it would on that card and then runs steps. Its tensors have no memory, and
 each launch stops after compiling.
@@ -210,7 +210,8 @@ def main(name, *setups):
 
     triton.JITFunction.run = compile_only
     late = []
-    for setup in setups or SETUPS | FAMILY_SETUPS:
+    sets = {"common": SETUPS, "families": FAMILY_SETUPS}
+    for setup in [each for name in setups or sets for each in sets.get(name, [name])]:
         running = start(card, *(SETUPS | FAMILY_SETUPS | MORE_SETUPS)[setup])
         warm = set(compiled)
         run_steps(*running)

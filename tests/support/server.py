@@ -122,6 +122,14 @@ class Server:
     def actor(self, kind):
         return next(row for row in self.actors() if row["kind"] == kind)
 
+    def wait_engines(self, count):
+        """An engine reaches its router a moment after its host counts as running."""
+
+        def states():
+            return [row["state"] for row in self.get("/admin/engines")[1]["engines"]]
+
+        wait_until(lambda: states() == ["serving"] * count)
+
     def metric(self, name, **labels):
         """The sum of the samples with this name, such as "vllm:prompt_tokens_total", and these labels."""
         from prometheus_client.parser import text_string_to_metric_families
