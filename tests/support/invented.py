@@ -99,6 +99,9 @@ class InventedDevice(InventedModel):
         sampled = Sampled(self.last_tokens, scores, 0.0, 0.0)
         return SimpleNamespace(wait=lambda: None, result=lambda: sampled)
 
+    def buffer_counts(self):
+        return 0, 0
+
 
 def cache_info(num_blocks, tails, **fields):
     """A pool in which one sequence can fill `num_blocks`."""
