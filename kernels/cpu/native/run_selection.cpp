@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "paged.h"
+#include "shortlist.h"
 
 namespace greenroom::ISA {
 namespace {
@@ -14,16 +15,14 @@ constexpr int kShelvesAhead = 2;
 // Writes the indices of the `most` best scores, in ascending order. NaN is the worst.
 int find_best(const float* scores, int count, int most, int32_t* best) {
   if (count <= most) return std::iota(best, best + count, 0), count;
-  thread_local Scratch scratch;
-  uint64_t *keys = scratch.get<uint64_t>(2 * size_t(count)), *ranked = keys + count;
-  for (int i = 0; i < count; ++i) {
-    const uint32_t bits = std::bit_cast<uint32_t>(std::max(-kInfinity, scores[i]) + 0.0f);
-    ranked[i] = keys[i] = uint64_t(bits >> 31 ? ~bits : bits | 1u << 31) << 32 | uint32_t(~i);
-  }
-  std::nth_element(ranked, ranked + count - most, ranked + count);
-  for (int i = 0; i < count; ++i) {
-    if (keys[i] >= ranked[count - most]) *best++ = i;
-  }
+  thread_local Shortlist list;
+  list.reset(most);
+  int first = 0;
+  for (; first + kLanes <= count; first += kLanes) list.offer(load(scores + first), first, kLanes);
+  float last[kLanes] = {};
+  std::copy(scores + first, scores + count, last);
+  list.offer(load(last), first, count - first);
+  list.write(best);
   return most;
 }
 
