@@ -84,6 +84,7 @@ MORE_SETUPS = {
     "wide-heads": (LLAMA_8B | {"head_dim": 256}, "bfloat16", "bfloat16", "bfloat16", False),
     "tiny": (TINY | {"head_dim": 10, "intermediate_size": 77}, "float32", "float32", "float32", False),
     "half-encoder": (BERT, "float16", "float16", "float16", True),
+    "latent-fp8": (FAMILY_SETUPS["deepseek_v32"][0], "bfloat16", "bfloat16", "fp8", False),
 }
 
 

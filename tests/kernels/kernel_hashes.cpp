@@ -9,9 +9,11 @@
 
 #include "floats.h"
 #include "instruction_sets.h"
+#include "latent.h"
 #include "ops.h"
 #include "program.h"
 #include "quantize.h"
+#include "recurrent.h"
 #include "sparse.h"
 
 using namespace greenroom::ISA;
@@ -65,6 +67,12 @@ void report(const std::string& name, const Tensor& tensor, int rows) {
   report(name, tensor.data, rows * tensor.stride());
 }
 
+std::vector<float> random_vector(size_t count) {
+  std::vector<float> values(count);
+  std::ranges::generate(values, uniform);
+  return values;
+}
+
 Matrix random_matrix(const std::string& name, int outputs, int inputs) {
   Matrix matrix{&find_format(name), nullptr, outputs, inputs, 0.75f};
   matrix.data = allocate<std::byte>(matrix.panels() * matrix.panel_bytes());
@@ -107,6 +115,13 @@ struct Sequence {
     program.set_logits({logits.data, kVocabulary, false});
     return program.run({{tokens, {blocks}, start, count, logits.data ? count : 0, &sampler}});
   }
+  // In memory of its own, with blocks of 16 tokens.
+  Store store(Store::Type type, size_t block_bytes) const {
+    CacheMemory* memory = allocate<CacheMemory>(1);
+    *memory = {int(blocks.size()), 16, allocate<std::byte>(blocks.size() * block_bytes),
+               block_bytes};
+    return {memory, 0, 0, type};
+  }
 };
 
 void matrices(Sequence& sequence, const std::string& format) {
@@ -145,12 +160,9 @@ void attention(Sequence& sequence, const std::string& name, Store::Type type, in
   constexpr int kDim = 24, kHeads = 4, kKvHeads = 2;
   const Tensor q = random_tensor(kHeads * kDim, 3), k = random_tensor(kKvHeads * kDim),
                v = random_tensor(kKvHeads * kDim), rotation = blank(kDim), out = blank(q.width);
-  const int blocks = sequence.blocks.size();
-  const size_t block_bytes = 16 * kKvHeads * 2 * round_up(kDim, kLanes) * sizeof(float);
-  const CacheMemory memory{blocks, 16, allocate<std::byte>(blocks * block_bytes), block_bytes};
-  const Store cache{&memory, 0, 0, type};
-  std::vector<float> frequencies(kDim / 2);
-  for (float& frequency : frequencies) frequency = uniform();
+  const Store cache =
+      sequence.store(type, 16 * kKvHeads * 2 * round_up(kDim, kLanes) * sizeof(float));
+  const std::vector<float> frequencies = random_vector(kDim / 2);
   const AttentionShape shape{kHeads, kKvHeads, kDim, window, 0.3f};
   for (const auto& [start, count] : {std::pair{0, kRows - 1}, {kRows - 1, 1}}) {
     sequence.run(rotation_op(frequencies, 1, rotation), start, count);
@@ -188,6 +200,70 @@ void sparse_attention(Sequence& sequence) {
   run(skipping_attention_op(layer, 40, &reads, out));
   report("sparse/skipping", out, kRows);
   sequence.sampler.prompt_length = prompt_length;
+}
+
+Entries written(Sequence& sequence, Store::Type type, Tensor x, std::optional<Norm> norm = {},
+                std::optional<Turning> turning = {}) {
+  const Store store = sequence.store(type, 16 * x.stride() * sizeof(float));
+  const Entries entries{store, x.width, 1, 20};
+  sequence.run(write_entries_op(x, norm, turning, entries), 0, kRows);
+  return entries;
+}
+
+void latent_attention(Sequence& sequence, const std::string& name, Store::Type type) {
+  constexpr int kRank = 24, kRope = 6, kDim = kRank + kRope, kHeads = 3;
+  const Tensor q = random_tensor(kHeads * kRank, 3), rest = random_tensor(kHeads * kRope),
+               index_q = random_tensor(kHeads * kDim), weights = random_tensor(kHeads),
+               rotation = random_tensor(kRope), chosen = blank(50), out = blank(q.width);
+  const Norm norm{random_floats<float>(kGroup, 1), kRank, 1e-6f};
+  const Entries entries =
+      written(sequence, type, random_tensor(kDim), norm, Turning{rotation, kRank, true});
+  const LatentLayer layer{kHeads, 0.3f, random_vector(kHeads), entries, entries};
+  sequence.run(select_entries_op(index_q, weights, entries, chosen), 0, kRows);
+  sequence.run(latent_attention_op(q, rest, chosen, layer, out), 0, kRows);
+  report("latent/" + name, out, kRows);
+}
+
+void compression_and_streams(Sequence& sequence) {
+  constexpr int kDim = 24, kEvery = 4, kStreams = 4, kWeights = (2 + kStreams) * kStreams;
+  const Tensor pooled = blank(kDim), weights = blank(kWeights), out = blank(kStreams * kDim),
+               streams = random_tensor(out.width), logits = random_tensor(kWeights, 3);
+  const Entries values = written(sequence, Store::kFloat32, random_tensor(2 * kDim)),
+                gates = written(sequence, Store::kFloat32, random_tensor(2 * kDim, 3));
+  const auto run = [&](const std::string& name, std::unique_ptr<Op> op, Tensor result) {
+    sequence.run(std::move(op), 0, kRows);
+    report(name, result, kRows);
+  };
+  run("compress", compress_op(values, gates, random_vector(kEvery * 2 * kDim), kEvery, pooled),
+      pooled);
+  const std::vector<float> scales = random_vector(kWeights), biases = random_vector(kWeights);
+  run("streams/mixing", mixing_op(logits, kStreams, scales, biases, 1e-6f, 20, weights), weights);
+  run("streams/read", read_streams_op(streams, weights, pooled), pooled);
+  run("streams/write", write_streams_op(streams, weights, pooled, out), out);
+}
+
+void recurrence(Sequence& sequence, const std::string& name, bool is_delta, int decays) {
+  constexpr int kDim = 16, kHeads = 2, kTaps = 4, kRing = 12, kChannels = (2 + kHeads) * kDim;
+  const Tensor x = random_tensor(kChannels, 3), out = blank(kHeads * kDim);
+  std::vector<Tensor> inputs{blank(kDim), blank(kDim), blank(out.width)};
+  const Store ring = sequence.store(Store::kFloat32, kRing * kChannels * sizeof(float));
+  sequence.run(convolve_op(x, random_vector((1 + kTaps) * kChannels), ring, kRing, inputs), 0,
+               kRows);
+  inputs.push_back(random_tensor(decays, 3));
+  if (is_delta) inputs.push_back(random_tensor(kHeads, 3));
+  const Recurrence shape{1,
+                         kHeads,
+                         kDim,
+                         kDim,
+                         decays > kHeads,
+                         {16, 48, 80, 96, 112},
+                         8,
+                         1e-6f,
+                         std::vector(decays, -0.3f),
+                         random_vector(decays),
+                         random_vector(is_delta ? 0 : kHeads)};
+  sequence.run(recur_op(inputs, shape, sequence.store(Store::kFloat32, 8192), out), 0, kRows);
+  report("recurrence/" + name, out, kRows);
 }
 
 void encoder(Sequence& sequence) {
@@ -282,4 +358,11 @@ int main(int count, char** arguments) {
 
   encoder(sequence);
   sparse_attention(sequence);
+  latent_attention(sequence, "bfloat16", Store::kBFloat16);
+  latent_attention(sequence, "fp8", Store::kFloat8);
+  latent_attention(sequence, "int8", Store::kInt8);
+  compression_and_streams(sequence);
+  recurrence(sequence, "delta", true, 2);
+  recurrence(sequence, "delta-by-channel", true, 32);
+  recurrence(sequence, "mamba", false, 2);
 }
