@@ -45,7 +45,8 @@ class Budget:
         if left < 0:
             raise SetupError(
                 f"Too little memory: {reckoning}, is below nothing.",
-                f"{_CURE}, use --quantization or --enforce-eager, or lower --max-num-batched-tokens.",
+                f"{_CURE}, use --quantization or --enforce-eager, or lower --max-num-batched-tokens "
+                "or --max-num-seqs.",
             )
         return Room(left, 1.0, reckoning, _CURE)
 

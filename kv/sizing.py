@@ -1,13 +1,14 @@
 """How many KV blocks to have, and so how long a sequence can be."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from greenroom.spec.block_layout import PAGE_TOKENS
-from greenroom.spec.cache_shape import CacheShape, StoreId, shape_cache
+from greenroom.spec.cache_shape import CacheShape, shape_cache
 from greenroom.spec.errors import SetupError
 from greenroom.spec.model_config import ModelConfig
 from greenroom.spec.options import BatchOptions, WorkerOptions
 from greenroom.spec.sizes import format_size
+from greenroom.spec.sparse_plan import SparsePlan
 
 DEFAULT_SHARE = 0.5  # of the memory that the model leaves, since the machine has other work too
 SHORTEST_USEFUL_CONTEXT = 256
@@ -142,17 +143,14 @@ def fit_split_cache(
     config: ModelConfig,
     options: WorkerOptions,
     batch: BatchOptions,
-    shape: CacheShape,
-    host_stores: frozenset[StoreId],
+    sparse: SparsePlan,
     free: int,
     room: Room,
 ) -> CachePlan:
     """For HiSparse. A block has a part in the host's memory, which has `free` left, and one in `room`."""
-    size, [stores] = options.hisparse_bytes or 0, shape.groups
-    on_device = replace(shape, groups=(tuple(store for store in stores if store.id not in host_stores),))
-    block_bytes = shape.block_bytes - on_device.block_bytes
+    size, block_bytes = options.hisparse_bytes or 0, sparse.host_block_bytes
     least_len = options.max_model_len or 1
-    if size < (least := shape.blocks_for(least_len) * block_bytes):
+    if size < (least := sparse.shape.blocks_for(least_len) * block_bytes):
         raise SetupError(
             f"--hisparse {format_size(size)} is too small: the least that will do is {format_size(least)}.",
             "Raise it, or lower --max-model-len.",
@@ -162,9 +160,11 @@ def fit_split_cache(
             f"Too little memory: --hisparse asks for {format_size(size)}, and {format_size(free)} is free.",
             "Lower it, or free some.",
         )
-    plan = fit_cache(config, options, batch, on_device, room, size // block_bytes)
+    plan = fit_cache(config, options, batch, sparse.on_device, room, size // block_bytes)
+    buffers = sparse.buffer_bytes(batch.num_slots, wanted_length(config, options))
     plan.explanation.append(
-        f"HiSparse: the keys and values of {len(host_stores)} layers take "
-        f"{format_size(plan.num_blocks * block_bytes)} more, in the host's memory"
+        f"HiSparse: the keys and values of {len(sparse.host_stores)} layers take "
+        f"{format_size(plan.num_blocks * block_bytes)} more, in the host's memory. On the GPU, buffers for "
+        f"{batch.num_slots:,} sequences (--max-num-seqs) take {format_size(buffers)} of a step's memory"
     )
     return plan

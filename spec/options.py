@@ -31,6 +31,10 @@ class BatchOptions(msgspec.Struct, frozen=True, kw_only=True):
         return replace(self, max_num_batched_tokens=self.max_num_batched_tokens or default)
 
     @property
+    def num_slots(self) -> int:
+        return min(self.max_num_seqs, self.max_num_batched_tokens)
+
+    @property
     def extra_output_rows(self) -> int:
         """Rows of logits beyond one a sequence. They are wide, so scored prompts take turns."""
         return min(self.max_num_batched_tokens, 128)

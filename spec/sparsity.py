@@ -14,6 +14,7 @@ INDEX_KEYS, BOUNDS = "run_index", "bounds"
 SHELF_RUNS = 16
 QUEST_RUN, ROCKET_RUN = 16, 4
 VOTERS = 32  # the prompt's last tokens, whose attention decides what RocketKV evicts
+SELECTIONS_HELD = 2  # by each of HiSparse's buffers
 _LEAST_CHANNELS = 16
 
 

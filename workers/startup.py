@@ -34,7 +34,7 @@ from greenroom.spec.checkpoint import Checkpoint
 from greenroom.spec.errors import SetupError
 from greenroom.spec.machine import free_memory, usable_cores
 from greenroom.spec.options import CPU_STEP_TOKENS, GPU_STEP_TOKENS, BatchOptions, WorkerOptions
-from greenroom.spec.sparse_plan import SparsePlan, plan_sparsity
+from greenroom.spec.sparse_plan import SparsePlan, check_hisparse_device, plan_sparsity
 from greenroom.transport.messages import CacheInfo
 from greenroom.workers.fallback import needs_transformers, start_transformers
 from greenroom.workers.loading.loader import Loader
@@ -57,10 +57,7 @@ def start_runner(
     max_length = wanted_length(config, options)
     backend, loader, batch = _open(checkpoint, options, batch, backend)
     kv_dtype = _kv_dtype(options, backend, loader)
-    if options.hisparse_bytes is not None and not isinstance(backend, DeviceBackend):
-        raise SetupError(
-            "--hisparse moves KV from a GPU to the host, and this worker runs on the CPU.", "Leave it out."
-        )
+    check_hisparse_device(options, isinstance(backend, DeviceBackend))
     sparse = plan_sparsity(config, options, batch.block_size, kv_dtype)
     _log_sparsity(sparse)
 
@@ -68,14 +65,13 @@ def start_runner(
         return sparsified(MODELS[config.family](config, weights), sparse)
 
     rows = (batch.max_num_batched_tokens, batch.max_output_rows)
-    sequences = min(batch.max_num_seqs, batch.max_num_batched_tokens)
     shape = sparse.shape
     capacity = Capacity(
         *rows,
         0,
         shape.block_size,
         kv_dtype,
-        sequences,
+        batch.num_slots,
         max_length,
         loader.activation_dtype,
         shape.group_of,
@@ -85,7 +81,7 @@ def start_runner(
     if isinstance(backend, DeviceBackend):
         fit = partial(fit_cache, config, options, batch, shape)
         if sparse.host_stores:
-            fit = partial(fit_split_cache, config, options, batch, shape, sparse.host_stores, free_memory())
+            fit = partial(fit_split_cache, config, options, batch, sparse, free_memory())
         executor, plan = _start_on_device(backend, loader, build, capacity, options, fit)
         runner: Runner = OverlappingRunner(backend, executor, len(shape.groups))
     else:

@@ -78,7 +78,7 @@ class Scheduler:
         # Both in order. A sequence that is in neither has holds.
         self._running: list[Sequence] = []
         self._waiting: list[Sequence] = []
-        self._free_slots = list(range(min(options.max_num_seqs, options.max_num_batched_tokens)))
+        self._free_slots = list(range(options.num_slots))
         self._arrivals = itertools.count()
         self._step_number = 0
         self._first_after_idle = 1  # a step's number

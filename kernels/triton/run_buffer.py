@@ -22,8 +22,8 @@ from greenroom.kernels.triton.runs import SparseLayer, selects
 from greenroom.kernels.weights import Array
 from greenroom.spec.block_layout import PAGE_TOKENS
 from greenroom.spec.sizes import round_up
+from greenroom.spec.sparsity import SELECTIONS_HELD
 
-SELECTIONS_HELD = 2
 _FOLLOWS, _OPENS_SPAN, _OPENS_SEQUENCE = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 
 

@@ -16,6 +16,7 @@ from greenroom.transport.messages import Source, Submit
 from support.checkpoints import SHAPE, VOCAB_SIZE, write_checkpoint
 from support.engine import Engine
 from support.family_checks import ALONE, requests
+from support.tiny_deepseek import INDEXER, LATENT
 from support.tiny_sparse import MINIMAX
 
 SETTINGS = {
@@ -110,6 +111,7 @@ def test_a_preempted_sequence_goes_on_as_it_would_have(folder, method):
             "threshold is for",
         ),
         ({"model_type": "llama"}, {"sparse_attention": "skip-softmax", "hisparse_bytes": 1}, "selects pages"),
+        ({"model_type": "deepseek_v32"} | LATENT | INDEXER, {"hisparse_bytes": 1}, "keeps latents"),
     ],
 )
 def test_what_would_do_nothing_is_refused(raw, options, cause):
