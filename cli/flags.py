@@ -115,10 +115,11 @@ def add_loading_arguments(parser: argparse.ArgumentParser) -> None:
     ):
         add(flag, action=argparse.BooleanOptionalAction, default=False, help=meaning)
     add_gpu_share_argument(add)
-    _add_sparse_arguments(parser.add_argument_group("sparse attention").add_argument)
+    add_sparse_arguments(parser)
 
 
-def _add_sparse_arguments(add: Callable[..., object]) -> None:
+def add_sparse_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("sparse attention").add_argument
     add("--sparse-attention", choices=SPARSE_METHODS, help="read only some of the KV cache, which is lossy")
     add(
         "--sparse-budget",
@@ -150,18 +151,24 @@ def add_gpu_share_argument(add: Callable[..., object]) -> None:
 
 
 def sizing_options(arguments: argparse.Namespace) -> WorkerOptions:
-    return WorkerOptions(
+    options = WorkerOptions(
         dtype=_DTYPES[arguments.dtype],
         quantization=arguments.quantization,
         kv_cache_dtype=_KV_DTYPES[arguments.kv_cache_dtype],
         kv_cache_bytes=arguments.kv_cache_size,
         max_model_len=arguments.max_model_len,
         gpu_memory_utilization=arguments.gpu_memory_utilization,
+        sparse_attention=arguments.sparse_attention,
+        sparse_budget=arguments.sparse_budget,
+        sparse_threshold=arguments.sparse_threshold,
+        hisparse_bytes=arguments.hisparse,
     )
+    check_sparse_options(options)
+    return options
 
 
 def worker_options(arguments: argparse.Namespace) -> WorkerOptions:
-    options = replace(
+    return replace(
         sizing_options(arguments),
         device=arguments.device,
         backend=arguments.backend,
@@ -170,10 +177,4 @@ def worker_options(arguments: argparse.Namespace) -> WorkerOptions:
         weight_cache_bytes=arguments.weight_cache_size,
         exact=arguments.exact,
         enforce_eager=arguments.enforce_eager,
-        sparse_attention=arguments.sparse_attention,
-        sparse_budget=arguments.sparse_budget,
-        sparse_threshold=arguments.sparse_threshold,
-        hisparse_bytes=arguments.hisparse,
     )
-    check_sparse_options(options)
-    return options

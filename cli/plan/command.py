@@ -4,7 +4,14 @@ import argparse
 
 import msgspec
 
-from greenroom.cli.flags import add_gpu_share_argument, add_sizing_arguments, integer, size, sizing_options
+from greenroom.cli.flags import (
+    add_gpu_share_argument,
+    add_sizing_arguments,
+    add_sparse_arguments,
+    integer,
+    size,
+    sizing_options,
+)
 from greenroom.cli.hub import find_config
 from greenroom.cli.plan.devices import CARDS, device_or_card, find_target
 from greenroom.cli.plan.report import describe
@@ -45,6 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ),
     ):
         add(flag, type=kind, default=default, metavar="N", help=meaning)
+    add_sparse_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -11,8 +11,15 @@ from msgspec.structs import replace
 from greenroom.cli.plan.devices import Target
 from greenroom.kernels.weights import bytes_per_weight
 from greenroom.kv.budget import Budget
-from greenroom.kv.sizing import CachePlan, fit_cache, plan_cache, wanted_length, working_bytes
-from greenroom.spec.cache_shape import CacheShape, Store, Tails, shape_cache
+from greenroom.kv.sizing import (
+    CachePlan,
+    fit_cache,
+    fit_split_cache,
+    plan_cache,
+    wanted_length,
+    working_bytes,
+)
+from greenroom.spec.cache_shape import CacheShape, Store, Tails
 from greenroom.spec.errors import SetupError
 from greenroom.spec.families import parse_model_config
 from greenroom.spec.gguf_checkpoint import read_gguf_checkpoint
@@ -20,6 +27,7 @@ from greenroom.spec.machine import DeviceMemory
 from greenroom.spec.model_config import ModelConfig
 from greenroom.spec.options import CPU_STEP_TOKENS, GPU_STEP_TOKENS, BatchOptions, WorkerOptions
 from greenroom.spec.sizes import ceil_div, format_size
+from greenroom.spec.sparse_plan import SparsePlan, check_hisparse_device, plan_sparsity
 from greenroom.spec.text_files import read_json_object
 from greenroom.workers.loading.counting import CountingWeights
 from greenroom.workers.loading.declared_formats import DeclaredFormats
@@ -95,10 +103,11 @@ def make_plan(
     length = length or longest
     weights = footprint(census, options, partial(bytes_per_weight, on_gpu=target.is_gpu), target.is_gpu)
     kv_dtype = options.kv_cache_dtype or weights.default_kv_dtype
-    shape = shape_cache(config.cache_stores, batch.block_size, kv_dtype)
-    cache = _describe(shape, length)
+    check_hisparse_device(options, target.is_gpu)
+    sparse = plan_sparsity(config, options, batch.block_size, kv_dtype)
+    cache = _describe(sparse.shape, length)
     try:
-        pool = _size_pool(config, options, batch, shape, weights.weight_bytes, target)
+        pool = _size_pool(config, options, batch, sparse, weights.weight_bytes, target)
     except SetupError as refusal:
         pool = CachePlan(0, 0, str(refusal).split("\n"))
     notes = [f"The server would refuse sequences of more than {longest:,} tokens"] * (length > longest)
@@ -130,24 +139,29 @@ def _size_pool(
     config: ModelConfig,
     options: WorkerOptions,
     batch: BatchOptions,
-    shape: CacheShape,
+    sparse: SparsePlan,
     weight_bytes: int,
     target: Target,
 ) -> CachePlan:
     batch = batch.or_step_tokens(GPU_STEP_TOKENS if target.is_gpu else CPU_STEP_TOKENS)
     if not target.is_gpu:
-        return plan_cache(config, options, batch, shape, weight_bytes, target.memory)
+        return plan_cache(config, options, batch, sparse.shape, weight_bytes, target.memory)
 
     def card_with(tensors: int) -> DeviceMemory:
         return DeviceMemory(target.memory, target.memory - _DRIVER_BYTES - tensors, _DRIVER_BYTES, tensors, 0)
 
     budget, working = Budget(options, card_with(0)), working_bytes(config, batch)
+    working += sparse.buffer_bytes(batch.num_slots, wanted_length(config, options))
     budget.check_weights(weight_bytes)
     room = budget.count(card_with(weight_bytes), card_with(weight_bytes + working), graphs=0)
     reckoning = (
         f"a budget of {format_size(budget.size)}, less {format_size(weight_bytes)} of weights and about "
         f"{format_size(budget.size - weight_bytes - room.size)} for a step and the driver"
     )
-    pool = fit_cache(config, options, batch, shape, dataclasses.replace(room, reckoning=reckoning))
+    room = dataclasses.replace(room, reckoning=reckoning)
+    if options.hisparse_bytes is None:
+        pool = fit_cache(config, options, batch, sparse.shape, room)
+    else:  # the card may be another machine's, whose host is taken to have that much
+        pool = fit_split_cache(config, options, batch, sparse, options.hisparse_bytes, room)
     pool.explanation.insert(0, f"Memory: {reckoning}, leaves {format_size(room.size)}")
     return pool

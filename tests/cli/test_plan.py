@@ -91,7 +91,14 @@ def check_against_an_engine(plan, monkeypatch, path, **options):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"dtype": "bfloat16"}, {"quantization": "q4_0", "kv_cache_dtype": "int8"}], ids=str
+    "options",
+    [
+        {},
+        {"dtype": "bfloat16"},
+        {"quantization": "q4_0", "kv_cache_dtype": "int8"},
+        {"sparse_attention": "rocketkv"},
+    ],
+    ids=str,
 )
 def test_it_plans_what_an_engine_allocates(plan, monkeypatch, gemma, options):
     check_against_an_engine(plan, monkeypatch, gemma, max_model_len=2000, **options)
@@ -116,6 +123,19 @@ def test_llama_2_70b(printed, saved):
     text = printed(saved(LLAMA_2_70B), "--length", 32768, "--device", "h200", "--quantization", "q4_0")
     assert "68,976,648,192 parameters" in text and "32,768 tokens: 10.74 GB" in text
     assert "Sequences that fit on h200: 8\n" in text and "refuse sequences of more than 4,096" in text
+
+
+def test_hisparse_counts_the_hosts_memory_and_a_buffer_for_each_slot(plan, saved):
+    flags = ["--device", "h200", "--quantization", "q4_0", "--sparse-attention", "quest"]
+
+    def fit(*more):
+        return plan(saved(LLAMA_2_70B), *flags, *more)["fit"]
+
+    assert fit("--hisparse", "500GB", "--max-num-seqs", 16)["num_blocks"] == 16 * 4096 // 256
+    assert fit("--hisparse", "10GB")["num_blocks"] == 10**10 // (78 * 256 * 4096)
+    assert "take 10.5 GB of a step's" in fit("--hisparse", "10GB", "--max-num-seqs", 16)["explanation"][-1]
+    assert "--max-num-seqs" in fit("--hisparse", "10GB", "--max-num-seqs", 256)["explanation"][-1]
+    assert fit("--hisparse", "10GB", "--max-num-seqs", 256)["sequences"] == 0
 
 
 def test_gpt_oss_120b(plan, saved):
@@ -182,6 +202,8 @@ def test_this_machines_card_is_asked_for_its_memory(plan, saved, monkeypatch, tm
         ({"quantization_config": {"quant_method": "fp8", "ignore": ["re:("]}}, [], "unquantised layers"),
         ({}, ["--max-model-len", 5000], "more than the model's limit"),
         ({}, ["--gpu-memory-utilization", 0.5], "is for a GPU"),
+        ({}, ["--sparse-attention", "quest", "--hisparse", "1GB"], "runs on the CPU"),
+        ({}, ["--sparse-budget", 64], "--sparse-budget is for"),
     ],
 )
 def test_what_cannot_be_planned_is_explained(printed, saved, change, flags, message):
