@@ -1,5 +1,6 @@
 """How well a model predicts a text, and how far its predictions are from another model's."""
 
+import logging
 from collections.abc import Iterator
 
 import numpy as np
@@ -9,9 +10,11 @@ from greenroom.kernels.weights import Array
 from greenroom.kv.codecs import Codec
 from greenroom.spec.checkpoint import Checkpoint
 from greenroom.spec.errors import SetupError
-from greenroom.spec.options import BatchOptions, WorkerOptions
+from greenroom.spec.options import SPARSE_BUDGET, BatchOptions, WorkerOptions
 from greenroom.workers.lone_sequence import LoneSequence
 from greenroom.workers.startup import start_runner
+
+log = logging.getLogger(__name__)
 
 _BATCH = BatchOptions(max_num_seqs=1)
 
@@ -25,6 +28,10 @@ class Scorer:
             raise SetupError(
                 f"--context {context} is more than the {cache.max_model_len} tokens that a sequence holds.",
                 "Lower it, or raise --max-model-len or --kv-cache-size.",
+            )
+        if cache.has_sparse_answers and context <= (budget := options.sparse_budget or SPARSE_BUDGET):
+            log.warning(
+                "--context %d is within --sparse-budget %d, so this scores dense attention", context, budget
             )
         self._cache = cache
         self.codec: Codec | None = None  # if set, the context is read as a cold tier would return it

@@ -7,12 +7,14 @@ import pytest
 from msgspec.structs import replace
 
 from greenroom.actors.scheduler.scheduler import Scheduler
+from greenroom.cli.hub import find_checkpoint
 from greenroom.spec.errors import SetupError
 from greenroom.spec.families import parse_model_config
 from greenroom.spec.options import BatchOptions, WorkerOptions
 from greenroom.spec.sampling import SamplingParams
 from greenroom.spec.sparse_plan import plan_sparsity
 from greenroom.transport.messages import Source, Submit
+from greenroom.workers.scoring import Scorer
 from support.checkpoints import SHAPE, VOCAB_SIZE, write_checkpoint
 from support.engine import Engine
 from support.family_checks import ALONE, requests
@@ -117,6 +119,13 @@ def test_a_preempted_sequence_goes_on_as_it_would_have(folder, method):
 def test_what_would_do_nothing_is_refused(raw, options, cause):
     with pytest.raises(SetupError, match=cause):
         plan_sparsity(parse_model_config(SHAPE | raw, "it"), WorkerOptions(**options), 16, "float16")
+
+
+@pytest.mark.parametrize("context", [64, 128])
+def test_scoring_warns_if_the_budget_leaves_nothing_out(folder, caplog, context):
+    options = WorkerOptions(sparse_attention="quest", sparse_budget=64, threads=1, max_model_len=context)
+    Scorer(find_checkpoint(str(folder)), options, context)
+    assert ("scores dense attention" in caplog.text) == (context == 64)
 
 
 def test_hisparse_is_refused_on_a_cpu(folder):
