@@ -11,6 +11,7 @@ from zmq.utils import z85
 
 from greenroom.spec.errors import SetupError
 from greenroom.spec.toml_files import check_version, read_toml
+from greenroom.transport.contexts import close_context, open_context
 
 LINK_KEY_VERSION = 1
 _SECRET_CHARACTERS = 40
@@ -79,8 +80,7 @@ class Curve:
 
     def __init__(self, key: LinkKey) -> None:
         self._key = key
-        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
-        self._context.setsockopt(zmq.LINGER, 0)
+        self._context = open_context()
         self._context.setsockopt(zmq.IPV6, 1)
         self._authenticator: ThreadAuthenticator | None = None
 
@@ -108,4 +108,4 @@ class Curve:
     def close(self) -> None:
         if self._authenticator:
             self._authenticator.stop()
-        self._context.destroy()
+        close_context(self._context)

@@ -11,6 +11,7 @@ from pathlib import Path
 import msgspec
 import zmq
 
+from greenroom.transport.contexts import close_context, open_context
 from greenroom.transport.messages import PROTOCOL_VERSION, WIRE_MESSAGES
 from greenroom.transport.rate_limit import Warnings
 from greenroom.transport.reading import MALFORMED, Reader
@@ -76,8 +77,7 @@ class Links:
         self._encode = msgspec.msgpack.Encoder().encode
         self._open = msgspec.msgpack.Decoder(Envelope).decode
         self._warn = Warnings(log).warn
-        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
-        self._context.setsockopt(zmq.LINGER, 0)
+        self._context = open_context()
         inbox = self._context.socket(zmq.PULL)
         inbox.setsockopt(zmq.MAXMSGSIZE, MAX_MESSAGE_BYTES)
         inbox.bind(inbox_address(folder, host, incarnation))
@@ -127,7 +127,7 @@ class Links:
 
     def close(self) -> None:
         self._reader.close()
-        self._context.destroy()
+        close_context(self._context)
 
     def _receive(self, frame: bytes) -> None:
         try:
