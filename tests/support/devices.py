@@ -14,6 +14,7 @@ from greenroom.kernels.triton.cuda import CudaDevice
 from greenroom.kernels.triton.interpreted import InterpretedDevice
 from greenroom.kernels.weights import Dense
 from greenroom.spec.sampling import SamplingParams
+from support.quick_interpreter import quicken
 
 CARD = os.environ.get("GREENROOM_TEST_DEVICE")
 DEVICE_FLAGS = ["--device", CARD] if CARD else ["--device", "cpu", "--backend", "triton"]
@@ -22,6 +23,9 @@ POISON = 0xFF  # NaN in every float, and -1 in every integer
 TOLERANCES = {"float32": 2e-5, "float16": 3e-3, "bfloat16": 3e-2}
 _GUARD_BYTES = 512
 _LARGEST_POISONED = 1 << 28
+
+if not CARD:
+    quicken()
 
 
 def plain_device():
