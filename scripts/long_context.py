@@ -98,7 +98,8 @@ async def measure(server: Server, length: int, shape: CacheShape) -> Measured:
     prompt = random.Random(length).choices(range(VOCAB_SIZE), k=length)
     body = {"prompt": prompt, "max_tokens": NEW_TOKENS, "ignore_eos": True, "temperature": 1.0, "seed": 0}
     watcher, began = asyncio.create_task(watch()), time.perf_counter()
-    async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout()) as session:
+    longest_line = (1 << 16) + 8 * length  # the first event repeats the prompt's ids
+    async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(), read_bufsize=longest_line) as session:
         async for chunk in stream(session, f"{server.url}/v1/completions", body):
             for choice in chunk["choices"]:
                 arrivals += [time.perf_counter()] * len(choice.get("token_ids") or ())
