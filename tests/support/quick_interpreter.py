@@ -10,7 +10,7 @@ def quicken():
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
 
-    # It swaps the language for its own at every call of a function. Once for each module in a launch is enough.
+    # It swaps the language for its own at every call. Once for each module in a launch is enough.
     swap, launch, swapped = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
 
     def swap_once(function):
