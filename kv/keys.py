@@ -13,6 +13,11 @@ _GROUP = b"G"
 _ANSWER = b"A"
 
 
+def identity_key(*identity: object) -> bytes:
+    """Of all that decides a model's KV."""
+    return blake3(msgspec.msgpack.encode(identity)).digest()
+
+
 def scope_key(model_key: BlockKey, tenant: str, salt: str) -> BlockKey:
     """The parent of a sequence's first block. Nothing is shared between scopes."""
     return blake3(msgspec.msgpack.encode((model_key, tenant, salt))).digest()

@@ -5,12 +5,11 @@ import time
 from collections import Counter
 from pathlib import Path
 
-import blake3
-import msgspec
 from msgspec.structs import replace
 
 from greenroom.kernels.backend import Capacity
 from greenroom.kv.budget import Budget
+from greenroom.kv.keys import identity_key
 from greenroom.kv.sizing import Room, fit_cache, plan_cache, wanted_length, working_bytes
 from greenroom.spec.block_layout import FLOAT_BYTES
 from greenroom.spec.cache_shape import shape_cache
@@ -22,11 +21,11 @@ from greenroom.spec.options import CPU_STEP_TOKENS, GPU_STEP_TOKENS, BatchOption
 from greenroom.spec.sizes import format_size
 from greenroom.transport.messages import CacheInfo
 from greenroom.workers.loading.digest import weights_digest
+from greenroom.workers.loading.safetensors import FLOAT_FORMATS
 from greenroom.workers.runner import Runner
 
 log = logging.getLogger(__name__)
 
-_FLOATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _GPU_OPTIONS = ("enforce_eager", "gpu_memory_utilization")
 # Every other option must have its default, so that a new one is refused here until it is provided for.
 _HONOURED_OPTIONS = (
@@ -89,7 +88,7 @@ def start_transformers(
     runner = Runner(backend, backend.bind_cache(model, stores, capacity), len(shape.groups))
 
     numerics = f"{backend.numerics}/{dtype}/kv-{kv_dtype}"
-    weights_key = _key(weights_digest(checkpoint, threads), replace(config, stores=stores).identity())
+    weights_key = identity_key(weights_digest(checkpoint, threads), replace(config, stores=stores).identity())
     for line in plan.explanation:
         log.info("%s", line)
     log.info("Loaded %s weights in %.1f s; numerics id %s", dtype, time.perf_counter() - began, numerics)
@@ -98,7 +97,7 @@ def start_transformers(
         "give the same answer bit for bit across batches.",
         (config.details or {})["model_type"],
     )
-    key = _key(weights_key, numerics)
+    key = identity_key(weights_key, numerics)
     cache = CacheInfo(plan.num_blocks, shape.block_size, kv_dtype, plan.max_model_len, key, rows[0])
     return runner, replace(cache, weights_key=weights_key, numerics=numerics, tails=shape.tails)
 
@@ -128,8 +127,8 @@ def _check_options(checkpoint: Checkpoint, options: WorkerOptions) -> None:
 def _stored_dtype(checkpoint: Checkpoint) -> str:
     counts = Counter({"float32": 0})
     for tensor in checkpoint.tensors.values():
-        if tensor.dtype in _FLOATS:
-            counts[_FLOATS[tensor.dtype]] += tensor.elements
+        if tensor.dtype in FLOAT_FORMATS:
+            counts[FLOAT_FORMATS[tensor.dtype]] += tensor.elements
     return counts.most_common(1)[0][0]
 
 
@@ -141,7 +140,3 @@ def _room_on_gpu(budget: Budget, loaded: DeviceMemory, working: int) -> Room:
 
 def _flag(option: str) -> str:
     return f"--{option.replace('_', '-')}"
-
-
-def _key(*identity: object) -> bytes:
-    return blake3.blake3(msgspec.msgpack.encode(identity)).digest()

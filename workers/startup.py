@@ -6,7 +6,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-import blake3
 import msgspec
 
 from greenroom.kernels.backend import (
@@ -20,6 +19,7 @@ from greenroom.kernels.backend import (
 )
 from greenroom.kernels.choice import choose_backend
 from greenroom.kv.budget import Budget
+from greenroom.kv.keys import identity_key
 from greenroom.kv.sizing import (
     CachePlan,
     Room,
@@ -92,12 +92,12 @@ def start_runner(
 
     numerics = f"{loader.numerics}/kv-{kv_dtype}{sparse.numerics}"
     _log_loaded(loader, began, numerics)
-    key = _key(loader.digest, config.identity(), checkpoint.quantization, numerics)
+    key = identity_key(loader.digest, config.identity(), checkpoint.quantization, numerics)
     in_flight = STEPS_IN_FLIGHT if isinstance(runner, OverlappingRunner) else 1
     cache = CacheInfo(
         plan.num_blocks, shape.block_size, kv_dtype, plan.max_model_len, key, rows[0], in_flight
     )
-    weights_key = _key(loader.digest, config.identity(), checkpoint.quantization)
+    weights_key = identity_key(loader.digest, config.identity(), checkpoint.quantization)
     return runner, msgspec.structs.replace(
         cache,
         weights_key=weights_key,
@@ -137,9 +137,9 @@ def start_encoder(
 
     log.info("Encoder: inputs of up to %d tokens, pooling %r", max_model_len, encoder.pooling)
     _log_loaded(loader, began, loader.numerics)
-    key = _key(loader.digest, config.identity(), encoder, loader.numerics)
+    key = identity_key(loader.digest, config.identity(), encoder, loader.numerics)
     limits = CacheInfo(0, batch.block_size, "none", max_model_len, key, batch.max_num_batched_tokens)
-    weights_key = _key(loader.digest, config.identity(), encoder)
+    weights_key = identity_key(loader.digest, config.identity(), encoder)
     return (
         backend,
         executor,
@@ -204,10 +204,6 @@ def _start_on_device(
             executor.allocate_cache(plan.num_blocks)
         _log_lines([*plan.explanation, budget.explain(compiled, backend.memory())])
     return executor, plan
-
-
-def _key(*identity: object) -> bytes:
-    return blake3.blake3(msgspec.msgpack.encode(identity)).digest()
 
 
 def _log_lines(lines: list[str]) -> None:

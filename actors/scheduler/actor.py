@@ -103,10 +103,8 @@ class SchedulerActor(Actor):
 
     def _start(self, ready: WorkerReady) -> None:
         name, model, tell_worker = self.runtime.name, self._model, partial(self.send, self._worker)
-        if self._events:
-            self._events.block_size = (
-                ready.cache.block_size
-            )  # a model may need longer blocks than were asked for
+        if self._events:  # a model may need longer blocks than were asked for
+            self._events.block_size = ready.cache.block_size
         self._scheduler = scheduler = Scheduler(model.batch, ready.cache, model.sessions, self._events)
         if staging := ready.staging:
             tier_slots = loan_slots = range(staging.num_slots)

@@ -10,7 +10,7 @@ import blake3
 import msgspec
 
 from greenroom.spec.errors import SetupError
-from greenroom.spec.families.shared import Json
+from greenroom.spec.families.shared import Json, text_config
 
 TRANSFORMERS = "transformers"  # the back end, and the `family` of a ModelConfig that only it can run
 _SPELLINGS = {
@@ -34,12 +34,8 @@ def require_transformers(why: str) -> None:
         )
 
 
-def _text_config(raw: Json) -> Json:
-    return dict(raw.get("text_config") or raw)
-
-
 def _sizes(raw: Json) -> dict[str, int]:
-    text, sizes = _text_config(raw), {}
+    text, sizes = text_config(raw), {}
     for name, others in _SPELLINGS.items():
         if value := next((text[key] for key in (name, *others) if text.get(key)), None):
             sizes[name] = max(value) if isinstance(value, list) else value  # some give one for each layer
@@ -69,7 +65,7 @@ def foreign(raw: Json) -> Json:
         "vocab_size": sizes["vocab_size"],
         "intermediate_size": 4 * sizes["hidden_size"],
         "num_attention_heads": heads,
-        "num_key_value_heads": 1 if _text_config(raw).get("multi_query") else heads,
+        "num_key_value_heads": 1 if text_config(raw).get("multi_query") else heads,
         "head_dim": sizes["hidden_size"] // heads,
     }
     # Any setting may change the answers, so block keys cover them all.

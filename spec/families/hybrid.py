@@ -86,10 +86,9 @@ def qwen3_5_moe(raw: Json) -> Json:
 
 
 def qwen3_next(raw: Json) -> Json:
-    step, dense = raw.get("decoder_sparse_step", 1), raw.get("mlp_only_layers") or []
     return qwen3_5_moe(raw) | {
         "norm_topk_prob": raw.get("norm_topk_prob", True),
-        "dense_layers": [i for i in range(raw["num_hidden_layers"]) if i in dense or (i + 1) % step],
+        "dense_layers": llama.qwen_dense_layers(raw),
     }
 
 

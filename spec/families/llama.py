@@ -47,14 +47,18 @@ def mixtral(raw: Json) -> Json:
     return mistral({"sliding_window": None} | raw) | _experts(raw)
 
 
-def qwen3_moe(raw: Json) -> Json:
+def qwen_dense_layers(raw: Json) -> list[int]:
     step, dense = raw.get("decoder_sparse_step", 1), raw.get("mlp_only_layers") or []
+    return [i for i in range(raw["num_hidden_layers"]) if i in dense or (i + 1) % step]
+
+
+def qwen3_moe(raw: Json) -> Json:
     own = {
         "qk_norm": True,
         "windows": [_qwen_window(raw)] * raw["num_hidden_layers"],
         "moe_intermediate_size": raw["moe_intermediate_size"],
         "norm_topk_prob": raw.get("norm_topk_prob", False),
-        "dense_layers": [i for i in range(raw["num_hidden_layers"]) if i in dense or (i + 1) % step],
+        "dense_layers": qwen_dense_layers(raw),
     }
     return llama(raw) | _experts(raw) | own
 

@@ -6,7 +6,7 @@ from greenroom.spec.families.minimax import MiniMaxDetails
 from greenroom.spec.model_config import ModelConfig
 from greenroom.spec.sparsity import index_store
 from greenroom.workers.loading.weights import Weights
-from greenroom.workers.models.experts import read_experts
+from greenroom.workers.models.experts import read_experts, read_mlp
 from greenroom.workers.models.llama import Attention, Llama, RmsNorm
 
 
@@ -34,10 +34,9 @@ class IndexedAttention(Attention):
 
 
 def _read_mlp(weights: Weights, name: str, hidden: int, inner: int) -> GatedMlp:
-    if (both := f"{name}.gate_up_proj.weight") in weights:
-        gate, up = weights.slices(both, (2 * inner, hidden), [slice(inner), slice(inner, None)])
-    else:
-        gate, up = (weights.matrix(f"{name}.{part}_proj", inner, hidden) for part in ("gate", "up"))
+    if (both := f"{name}.gate_up_proj.weight") not in weights:
+        return read_mlp(weights, name, hidden, inner)
+    gate, up = weights.slices(both, (2 * inner, hidden), [slice(inner), slice(inner, None)])
     return GatedMlp(gate, up, weights.matrix(f"{name}.down_proj", hidden, inner))
 
 

@@ -10,11 +10,9 @@ from greenroom.spec.model_config import ModelConfig, RopeConfig
 NO_ROPE = (np.zeros(1, np.float32), 1.0)  # one pair, which stands still
 
 
-def rope_frequencies(
-    config: ModelConfig, dim: int = 0, rope: RopeConfig | None = None
-) -> tuple[Array, float]:
+def rope_frequencies(config: ModelConfig, rope: RopeConfig | None = None) -> tuple[Array, float]:
     """Radians per position for each pair of channels, and the factor on the rotation's length."""
-    rope, dim = rope or config.rope, dim or config.rotary_dim or config.head_dim
+    rope, dim = rope or config.rope, config.rotary_dim or config.head_dim
     trained = rope.original_max_position_embeddings or config.max_position_embeddings
     factor = rope.factor or config.max_position_embeddings / trained
     # Rounded as in training: the last bit of a frequency matters after thousands of positions.

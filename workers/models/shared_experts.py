@@ -2,11 +2,11 @@
 
 import math
 
-from greenroom.kernels.ops import GatedMlp, Gating, Ops, Routing, Scoring, Tensor
+from greenroom.kernels.ops import Gating, Ops, Routing, Scoring, Tensor
 from greenroom.spec.families.latent import ExpertsShape
 from greenroom.spec.model_config import ModelConfig
 from greenroom.workers.loading.weights import Weights
-from greenroom.workers.models.experts import read_experts
+from greenroom.workers.models.experts import read_experts, read_mlp
 from greenroom.workers.models.llama import RmsNorm
 
 _SCORINGS: dict[str, Scoring] = {"sigmoid": "sigmoid", "sqrtsoftplus": "sqrt_softplus"}
@@ -33,12 +33,7 @@ class ExpertsAndShared:
         self.gating = Gating(limit=shape.swiglu_limit or math.inf)
         self.shared = None
         if inner := shape.n_shared_experts * config.expert_size:
-            name = f"{block}.shared_experts"
-            self.shared = GatedMlp(
-                weights.matrix(f"{name}.gate_proj", inner, hidden),
-                weights.matrix(f"{name}.up_proj", inner, hidden),
-                weights.matrix(f"{name}.down_proj", hidden, inner),
-            )
+            self.shared = read_mlp(weights, f"{block}.shared_experts", hidden, inner)
 
     def __call__(self, ops: Ops, x: Tensor, router_logits: Tensor, add_to: Tensor | None) -> Tensor:
         if self.shared:
