@@ -57,6 +57,7 @@ class SequenceState:
     second_segment: int | None = None  # as in a WholeSequence
     num_guesses: int = 0  # that end the next span. The span after it may begin at any of them
     slot: int = 0  # its own while it runs. Some ops keep a little for each
+    first_remembered: int = 0  # the positions before this were not computed in its slot
 
 
 # (sequence, start, count, outputs): compute `count` positions from `start`, and give the token that

@@ -15,6 +15,7 @@ from greenroom.spec.cache_shape import Store, attention_store
 from greenroom.spec.encoder_config import Pooling
 
 if TYPE_CHECKING:
+    from greenroom.kernels.draft_ops import DraftOps
     from greenroom.kernels.latent_ops import LatentOps
     from greenroom.kernels.recurrent_ops import RecurrentOps
     from greenroom.kernels.sparse_ops import SparseOps
@@ -35,6 +36,10 @@ class AttentionLayer:
     head_dim: int
     scale: float
     window: int | None = None  # a query sees this many tokens, itself included
+    # The rest are for drafting heads.
+    first_key: int = 0  # positions before this are seen only by their own queries
+    sees_ahead: bool = False  # a query also sees the later rows of its span
+    is_anchored: bool = False  # its window begins where that of its span's first row does
 
     @property
     def store(self) -> Store:
@@ -81,6 +86,9 @@ class Ops(Protocol):
 
     @property
     def sparse(self) -> "SparseOps": ...
+
+    @property
+    def draft(self) -> "DraftOps": ...
 
     def embed(self, table: Matrix, scale: float = 1.0) -> Tensor:
         """scale * table[token], for each row's token."""

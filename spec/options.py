@@ -5,12 +5,14 @@ from msgspec.structs import replace
 
 from greenroom.spec.block_layout import PAGE_TOKENS
 from greenroom.spec.checkpoint import Checkpoint
+from greenroom.spec.head_config import HeadCheckpoint
 from greenroom.spec.topology import Topology
 
 QUANTIZATIONS = ("q8_0", "q4_0")
 WEIGHT_CACHE_MODES = ("map", "copy", "off")
 KV_CODECS = ("turboquant", "gear")
-SPECULATION_MODES = ("auto", "off", "suffix")
+SPECULATION_MODES = ("auto", "off", "suffix", "model")
+MOST_DRAFT_TOKENS = 24  # for one sequence in one step
 ROUTING_POLICIES = ("cache-aware", "round-robin")
 DISAGGREGATION_MODES = ("auto", "always", "never")
 KV_TRANSFERS = ("auto", "nixl")
@@ -67,6 +69,15 @@ class WorkerOptions(msgspec.Struct, frozen=True, kw_only=True):
     hisparse_bytes: int | None = None  # of the host's memory
 
 
+class DraftOptions(msgspec.Struct, frozen=True, kw_only=True):
+    """A model is run by the drafter, and a head by the worker. There is at most one of the two."""
+
+    model: Checkpoint | None = None
+    head: HeadCheckpoint | None = None
+    quantization: str | None = None
+    most_tokens: int = MOST_DRAFT_TOKENS
+
+
 class TierOptions(msgspec.Struct, frozen=True, kw_only=True):
     """Where KV blocks go beyond the device's pool."""
 
@@ -118,6 +129,7 @@ class ServedModel(msgspec.Struct, frozen=True, kw_only=True):
     names: tuple[str, ...]  # in the API. The first labels its metrics
     chat: ChatOptions = ChatOptions()
     speculative: str = "auto"  # one of SPECULATION_MODES
+    draft: DraftOptions = DraftOptions()
     batch: BatchOptions = BatchOptions()
     worker: WorkerOptions = WorkerOptions()
     tiers: TierOptions = TierOptions()

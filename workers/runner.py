@@ -18,6 +18,7 @@ from greenroom.kernels.backend import (
     Span,
 )
 from greenroom.transport.messages import Admission, Step, StepResult, verified
+from greenroom.workers.drafting.chain import Guesser
 from greenroom.workers.grammar import Grammar, GrammarError, GrammarState
 
 
@@ -45,6 +46,7 @@ class Runner:
         self.executor = executor
         self.grammars: dict[int, Grammar] = {}  # by number
         self.reports_forced_tokens = True
+        self.head: Guesser | None = None
         self._num_cache_groups = num_cache_groups
         self._slots: dict[int, SequenceState] = {}
         self._constrained: dict[int, GrammarState] = {}  # by slot

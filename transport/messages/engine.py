@@ -21,6 +21,8 @@ class CacheInfo(Record, frozen=True):
     tails: Tails = Tails()
     has_sparse_answers: bool = False  # so what an answer's tokens leave depends on where its prompt ended
     voters: int = 0  # a prompt's last tokens, which the worker must compute itself before the answer
+    head_guesses: int = 0  # the most that the worker's drafting head makes for a sequence, if it has one
+    head_positions: int = 0  # that the head then writes to, from that of the newest token on
 
 
 class NixlInfo(Record, frozen=True):
