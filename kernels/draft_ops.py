@@ -28,7 +28,7 @@ class DraftOps(Protocol):
         """The parts side by side."""
 
     def fill(self, vector: Vector) -> Tensor:
-        """The vector in every row."""
+        """The vector in every row of the step."""
 
     def spread(self, x: Tensor, columns: Array, width: int) -> Tensor:
         """Rows of `width`, with column i of x at columns[i], and minus infinity in the others."""
@@ -37,7 +37,7 @@ class DraftOps(Protocol):
         """What `attention` does to the cache, and no more."""
 
     def remember(self, ring: Ring, x: Tensor) -> None:
-        """Keeps the last `ring.length` rows of each span."""
+        """Keeps the last `ring.length` rows of each span. x has all rows, not just the output rows."""
 
     def recall(self, ring: Ring, offset: int, own: Tensor | None = None) -> Tensor:
         """For the row at position p, the row of position p + offset.
@@ -48,7 +48,7 @@ class DraftOps(Protocol):
 
 
 class Pass(NamedTuple):
-    """One that returns no logits is run with no output rows."""
+    """One that returns logits takes `output_rows` first, as a model does. Another is run with none."""
 
     forward: Callable[[Ops], Tensor | None]
     max_rows: int

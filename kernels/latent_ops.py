@@ -35,6 +35,8 @@ class LatentLayer:
     scale: float
     lasting: Store | None  # of the whole sequence
     recent: Store | None = None  # of the tokens within its reach
+    # Tokens before this are seen only by their own queries. It does not touch what a selection lists.
+    first_key: int = 0
 
 
 class Compression(NamedTuple):

@@ -41,6 +41,9 @@ class AttentionLayer:
     sees_ahead: bool = False  # a query also sees the later rows of its span
     is_anchored: bool = False  # its window begins where that of its span's first row does
 
+    def __post_init__(self) -> None:
+        assert self.first_key <= 1 or not self.sees_ahead  # so that every query sees one unbroken run
+
     @property
     def store(self) -> Store:
         return attention_store(self.index, self.kv_heads, self.head_dim, self.window)

@@ -1,11 +1,13 @@
 """The reference back end, which runs the model's Python again for every step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 
 from greenroom.kernels.backend import Capacity, Forward, Span, WholeSequence, whole_spans
+from greenroom.kernels.draft_ops import Pass, PassExecutor, Ring
+from greenroom.kernels.ops import Ops, Tensor
 from greenroom.kernels.reference.cache import ReferenceCache
 from greenroom.kernels.reference.ops import Linear, ReferenceOps
 from greenroom.kernels.reference.sampler import ReferenceSampler, sample_spans
@@ -16,26 +18,34 @@ from greenroom.spec.sampling import SamplingParams, TokenScores
 
 
 class ReferenceExecutor:
-    def __init__(self, forward: Forward, capacity: Capacity, tick: Callable[[], None]) -> None:
+    def __init__(
+        self, forward: Callable[[Ops], Tensor | None], cache: ReferenceCache, tick: Callable[[], None]
+    ) -> None:
         self._forward = forward
         self._tick = tick
-        self._cache = ReferenceCache(capacity)
+        self._cache = cache
         self._votes: Votes = {}
         self._logits = torch.empty(0)
 
     @torch.inference_mode()
     def run(self, spans: list[Span]) -> tuple[list[int], dict[int, TokenScores]]:
-        self._logits = self._forward(ReferenceOps(spans, self._cache, self._tick, self._votes))
+        self._compute(spans)
         return sample_spans(self._logits, spans, self._tick)
 
     @torch.inference_mode()
     def encode(self, sequences: list[WholeSequence]) -> Array:
-        spans = whole_spans(sequences)
-        self._logits = self._forward(ReferenceOps(spans, self._cache, self._tick, self._votes))
+        self._compute(whole_spans(sequences))
         return self.logits(len(sequences))
 
     def logits(self, rows: int) -> Array:
         return self._logits[:rows].numpy()
+
+    def remembered(self, ring: Ring) -> Array:
+        return self._cache.ring(ring).numpy()
+
+    def _compute(self, spans: list[Span]) -> None:
+        logits = self._forward(ReferenceOps(spans, self._cache, self._tick, self._votes))
+        self._logits = torch.empty(0, 0) if logits is None else logits
 
 
 class ReferenceBackend:
@@ -70,7 +80,14 @@ class ReferenceBackend:
         return ReferenceSampler(params, prompt_length)
 
     def compile(self, forward: Forward, capacity: Capacity) -> ReferenceExecutor:
-        return ReferenceExecutor(forward, capacity, self._tick)
+        return ReferenceExecutor(forward, ReferenceCache(capacity), self._tick)
+
+    def compile_with(
+        self, forward: Forward, capacity: Capacity, passes: Sequence[Pass]
+    ) -> tuple[PassExecutor, list[PassExecutor]]:
+        cache = ReferenceCache(capacity)
+        further: list[PassExecutor] = [ReferenceExecutor(each.forward, cache, self._tick) for each in passes]
+        return ReferenceExecutor(forward, cache, self._tick), further
 
     def bytes_per_weight(self, format: str) -> float:
         return 4

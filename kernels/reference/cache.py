@@ -1,9 +1,11 @@
 """The stores, and what each type of cache keeps of a vector. The channels are the last axis."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from greenroom.kernels.backend import Capacity, SequenceState
+from greenroom.kernels.draft_ops import Ring
 from greenroom.spec.block_layout import KV_SCALE_BYTES
 from greenroom.spec.cache_shape import Store
 
@@ -17,6 +19,12 @@ class ReferenceCache:
         self.block_size = capacity.block_size
         self._capacity = capacity
         self._stores: dict[Store, Tensor] = {}
+        self._rings: dict[Ring, Tensor] = {}
+
+    def ring(self, ring: Ring) -> Tensor:
+        if ring not in self._rings:  # NumPy's zeros take no memory until they are touched
+            self._rings[ring] = torch.from_numpy(np.zeros((ring.slots, ring.length, ring.width), np.float32))
+        return self._rings[ring]
 
     def write(self, store: Store, sequence: SequenceState, first: int, entries: Tensor) -> None:
         """`entries` is [entry][vector][channel], and `first` counts entries from the sequence's start."""

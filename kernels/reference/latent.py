@@ -65,7 +65,9 @@ class ReferenceLatentOps:
         outputs = []
         for span, rows in self._ops.by_span(torch.arange(len(heads))):
             self._ops.tick()
-            sources = [self._read(store, span) for store in (layer.recent, layer.lasting) if store]
+            first_keys = (layer.first_key, layer.first_key if selection is None else 0)
+            stores = zip((layer.recent, layer.lasting), first_keys, strict=True)
+            sources = [self._read(store, span, first_key) for store, first_key in stores if store]
             if selection is not None and (visible := sources[-1][1]).numel():
                 visible &= torch.zeros_like(visible).scatter(1, selection[rows], True)
             entries, visible = torch.cat([e for e, _ in sources]), torch.cat([v for _, v in sources], dim=1)
@@ -121,14 +123,15 @@ class ReferenceLatentOps:
         listed = torch.from_numpy(table[tokens]).long()
         return torch.full_like(router_logits, SHUT).scatter(1, listed, router_logits.gather(1, listed))
 
-    def _read(self, store: Store, span: Span) -> tuple[Tensor, Tensor]:
+    def _read(self, store: Store, span: Span, first_key: int = 0) -> tuple[Tensor, Tensor]:
         """The entries that any row of the span sees, and which of them each does."""
         state, start, count, _ = span
         reach = start + count if store.reach is None else store.reach
         first, end = max(0, start - reach), (start + count) // store.every
         last_tokens = (torch.arange(first, end) + 1) * store.every - 1
         distances = torch.arange(start, start + count)[:, None] - last_tokens
-        return self._ops.cache.read(store, state, first, end)[:, 0], (distances >= 0) & (distances <= reach)
+        visible = (distances == 0) | ((distances > 0) & (distances <= reach) & (last_tokens >= first_key))
+        return self._ops.cache.read(store, state, first, end)[:, 0], visible
 
 
 def _heads(x: Tensor, heads: int) -> Tensor:

@@ -10,6 +10,7 @@ from torch.nn import functional
 from greenroom.kernels.backend import Span
 from greenroom.kernels.ops import SILU, Activation, AttentionLayer, Gate, GatedMlp, Gating, Routing
 from greenroom.kernels.reference.cache import ReferenceCache
+from greenroom.kernels.reference.draft import ReferenceDraftOps
 from greenroom.kernels.reference.latent import ReferenceLatentOps
 from greenroom.kernels.reference.recurrent import ReferenceRecurrentOps
 from greenroom.kernels.reference.sparse import ReferenceSparseOps, Votes
@@ -53,6 +54,10 @@ class ReferenceOps:
     @property
     def sparse(self) -> ReferenceSparseOps:
         return ReferenceSparseOps(self, self._votes)
+
+    @property
+    def draft(self) -> ReferenceDraftOps:
+        return ReferenceDraftOps(self)
 
     def embed(self, table: Linear, scale: float = 1.0) -> Tensor:
         ids = [
@@ -122,9 +127,7 @@ class ReferenceOps:
             first = max(0, start + 1 - layer.window) if layer.window else 0
             own = self.cache.read(layer.store, state, first, start + count)
             keys, values = own.repeat_interleave(layer.heads // layer.kv_heads, dim=1).chunk(2, dim=1)
-            positions = torch.arange(len(own))
-            distance = positions[-len(queries) :, None] - positions
-            hidden = (distance < 0) | (distance >= (layer.window or len(own)))
+            hidden = _hidden(layer, torch.arange(start, start + count), torch.arange(first, start + count))
             scores = torch.einsum("qhd,khd->hqk", queries, keys) * layer.scale
             scores = scores.masked_fill(hidden, -torch.inf)
             if sinks is not None:
@@ -178,6 +181,17 @@ class ReferenceOps:
 
     def pool(self, x: Tensor, pooling: Pooling) -> Tensor:
         return torch.stack([_POOLINGS[pooling](rows) for rows in torch.split(x, self.counts)])
+
+
+def _hidden(layer: AttentionLayer, queries: Tensor, keys: Tensor) -> Tensor:
+    """[query][key], from the positions of a span and of the keys up to its end."""
+    queries = queries[:, None]
+    hidden = (keys < layer.first_key) & (keys != queries)
+    if not layer.sees_ahead:
+        hidden |= keys > queries
+    if layer.window:
+        hidden |= keys <= (queries[0] if layer.is_anchored else queries) - layer.window
+    return hidden
 
 
 def _route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
