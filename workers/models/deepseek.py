@@ -1,6 +1,6 @@
 """DeepSeek V3: latent attention and shared experts. In V3.2 and GLM, an indexer picks what is read."""
 
-from functools import partial
+from dataclasses import dataclass
 
 from greenroom.kernels.latent_ops import Turning
 from greenroom.kernels.ops import Ops, Tensor
@@ -8,8 +8,7 @@ from greenroom.spec.families.deepseek import DeepseekDetails
 from greenroom.spec.model_config import ModelConfig
 from greenroom.workers.loading.weights import Weights
 from greenroom.workers.models.latent import LatentAttention
-from greenroom.workers.models.llama import Block, Mlp, RmsNorm
-from greenroom.workers.models.rope import rope_frequencies
+from greenroom.workers.models.llama import Block, Llama, Mlp
 from greenroom.workers.models.shared_experts import SharedExperts
 
 _KEY_EPSILON = 1e-6
@@ -38,38 +37,37 @@ class Indexer:
         return ops.latent.select(queries, weights, self.store, self.shape.index_topk)
 
 
-class Deepseek:
+@dataclass
+class Shared:
+    rotation: Tensor
+    selection: Tensor | None = None  # the latest, which a layer with no indexer uses too
+
+
+class DeepseekAttention:
+    def __init__(self, config: ModelConfig, weights: Weights, index: int) -> None:
+        details = config.details_as(DeepseekDetails)
+        self.attention = LatentAttention(config, weights, index, details.latent)
+        is_indexed = details.indexer and index in details.indexer.layers
+        self.indexer = Indexer(config, weights, index, details) if is_indexed else None
+
+    def __call__(self, ops: Ops, x: Tensor, shared: Shared) -> Tensor:
+        def select(normed: Tensor, query_latent: Tensor) -> Tensor:
+            if self.indexer:
+                shared.selection = self.indexer(ops, shared.rotation, normed, query_latent)
+            return shared.selection
+
+        return self.attention(ops, x, shared.rotation, select)
+
+
+def feed_forward(config: ModelConfig, weights: Weights, index: int) -> Block:
+    if index in config.dense_layers:
+        return Mlp(config, weights, index)
+    return SharedExperts(config, weights, index, config.details_as(DeepseekDetails).experts)
+
+
+class Deepseek(Llama):
     def __init__(self, config: ModelConfig, weights: Weights) -> None:
-        details, shape = config.details_as(DeepseekDetails), (config.vocab_size, config.hidden_size)
+        super().__init__(config, weights, feed_forward, DeepseekAttention)
 
-        def feed_forward(index: int) -> Block:
-            if index in config.dense_layers:
-                return Mlp(config, weights, index)
-            return SharedExperts(config, weights, index, details.experts)
-
-        self.embedding = weights.matrix("model.embed_tokens", *shape)
-        self.layers = [
-            (LatentAttention(config, weights, index, details.latent), feed_forward(index))
-            for index in range(config.num_hidden_layers)
-        ]
-        indexed = details.indexer.layers if details.indexer else ()
-        self.indexers = {index: Indexer(config, weights, index, details) for index in indexed}
-        self.norm = RmsNorm(config, weights, "model.norm")
-        self.head = self.embedding if config.tie_word_embeddings else weights.matrix("lm_head", *shape)
-        self.rope = rope_frequencies(config)
-
-    def __call__(self, ops: Ops) -> Tensor:
-        x, rotation, selection = ops.embed(self.embedding), ops.rotation(*self.rope), None
-
-        def select(index: int, normed: Tensor, query_latent: Tensor) -> Tensor:
-            nonlocal selection  # a layer with no indexer uses the latest
-            if index in self.indexers:
-                selection = self.indexers[index](ops, rotation, normed, query_latent)
-            return selection
-
-        for index, (attention, feed_forward) in enumerate(self.layers):
-            x = attention(ops, x, rotation, partial(select, index))
-            if index == len(self.layers) - 1:
-                x = ops.output_rows(x)
-            x = feed_forward(ops, x)
-        return ops.linear(self.norm(ops, x), self.head)
+    def shared(self, ops: Ops) -> Shared:
+        return Shared(ops.rotation(*self.rope))

@@ -1,6 +1,7 @@
 """The Llama decoder: pre-norm blocks of grouped-query attention and a gated MLP."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from greenroom.kernels.ops import AttentionLayer, Ops, Tensor
 from greenroom.spec.model_config import ModelConfig
@@ -8,7 +9,7 @@ from greenroom.workers.loading.weights import Weights
 from greenroom.workers.models.rope import rope_frequencies
 
 Block = Callable[[Ops, Tensor], Tensor]
-Mixer = Callable[[Ops, Tensor, Tensor], Tensor]  # of the rows and their rotation: attention, or its like
+Mixer = Callable[[Ops, Tensor, Any], Tensor]  # of the rows and what layers share: attention, or its like
 
 
 class RmsNorm:
@@ -21,7 +22,9 @@ class RmsNorm:
 
 
 class Attention:
-    def __init__(self, config: ModelConfig, weights: Weights, index: int, sinks: bool = False) -> None:
+    def __init__(
+        self, config: ModelConfig, weights: Weights, index: int, sinks: bool = False, inputs: int = 0
+    ) -> None:
         heads, kv_heads, dim = config.num_attention_heads, config.num_key_value_heads, config.head_dim
         name, hidden = f"model.layers.{index}.self_attn", config.hidden_size
         self.layer = AttentionLayer(
@@ -29,7 +32,7 @@ class Attention:
         )
         self.norm = RmsNorm(config, weights, f"model.layers.{index}.input_layernorm")
         self.qkv = [
-            weights.matrix(f"{name}.{part}_proj", count * dim, hidden, bias=config.qkv_bias)
+            weights.matrix(f"{name}.{part}_proj", count * dim, inputs or hidden, bias=config.qkv_bias)
             for part, count in (("q", heads), ("k", kv_heads), ("v", kv_heads))
         ]
         self.head_norms = [
@@ -40,11 +43,12 @@ class Attention:
         self.residual_scale = config.residual_multiplier
 
     def __call__(self, ops: Ops, x: Tensor, rotation: Tensor) -> Tensor:
-        return ops.linear(self.mix(ops, x, rotation), self.output, self.residual_scale, add_to=x)
+        mixed = self.mix(ops, self.norm(ops, x), rotation)
+        return ops.linear(mixed, self.output, self.residual_scale, add_to=x)
 
-    def mix(self, ops: Ops, x: Tensor, rotation: Tensor) -> Tensor:
+    def mix(self, ops: Ops, normed: Tensor, rotation: Tensor) -> Tensor:
         """The heads' results, before the output projection."""
-        q, k, v = ops.linears(self.norm(ops, x), self.qkv)
+        q, k, v = ops.linears(normed, self.qkv)
         if self.head_norms:
             q, k = self.head_norms[0](ops, q), self.head_norms[1](ops, k)
         return ops.attention(q, k, v, rotation, self.layer, self.sinks)
@@ -66,6 +70,8 @@ class Mlp:
 
 
 class Llama:
+    """Also the decoder of every other family with one residual stream, which brings its own blocks."""
+
     def __init__(
         self,
         config: ModelConfig,
@@ -85,11 +91,24 @@ class Llama:
         self.rope = rope_frequencies(config)
 
     def __call__(self, ops: Ops) -> Tensor:
-        x = ops.embed(self.embedding, self.config.embedding_multiplier)
-        rotation = ops.rotation(*self.rope)
-        for attention, feed_forward in self.layers:
-            x = attention(ops, x, rotation)
-            if attention is self.layers[-1][0]:
+        return self.tapped(ops, ())[0]
+
+    def shared(self, ops: Ops) -> Any:
+        """What the layers of one pass have in common."""
+        return ops.rotation(*self.rope)
+
+    def tapped(self, ops: Ops, taps: Sequence[int]) -> tuple[Tensor, list[Tensor]]:
+        """The logits, and all rows of the hidden state after each of these numbers of layers."""
+        x, shared = ops.embed(self.embedding, self.config.embedding_multiplier), self.shared(ops)
+        states, last = {}, len(self.layers)
+        for index, (attention, feed_forward) in enumerate(self.layers):
+            if index in taps:
+                states[index] = x
+            x = attention(ops, x, shared)
+            if index + 1 == last and last not in taps:
                 x = ops.output_rows(x)  # the other rows have now left all their keys and values
             x = feed_forward(ops, x)
-        return ops.linear(self.norm(ops, x), self.head, 1 / self.config.logits_scaling)
+        if last in taps:
+            states[last], x = x, ops.output_rows(x)
+        logits = ops.linear(self.norm(ops, x), self.head, 1 / self.config.logits_scaling)
+        return logits, [states[tap] for tap in taps]

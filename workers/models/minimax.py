@@ -25,8 +25,8 @@ class IndexedAttention(Attention):
             index_store(index, dim), own.index_block_size, own.index_topk_blocks, own.index_local_blocks
         )
 
-    def mix(self, ops: Ops, x: Tensor, rotation: Tensor) -> Tensor:
-        q, k, v, *index = ops.linears(self.norm(ops, x), self.qkv + self.index_qk)
+    def mix(self, ops: Ops, normed: Tensor, rotation: Tensor) -> Tensor:
+        q, k, v, *index = ops.linears(normed, self.qkv + self.index_qk)
         q, k, index_q, index_k = (
             norm(ops, each) for norm, each in zip(self.head_norms, (q, k, *index), strict=True)
         )

@@ -90,10 +90,10 @@ def _mixer(config: ModelConfig, weights: Weights, index: int) -> Mixer:
     return (GatedDeltaNet if is_recurrent else GatedAttention)(config, weights, index)
 
 
-def _feed_forward(config: ModelConfig, weights: Weights, index: int) -> Block:
+def feed_forward(config: ModelConfig, weights: Weights, index: int) -> Block:
     has_experts = config.num_local_experts and index not in config.dense_layers
     return (GatedSharedExpert if has_experts else Mlp)(config, weights, index)
 
 
 def qwen3_5(config: ModelConfig, weights: Weights) -> Llama:
-    return Llama(config, weights, _feed_forward, _mixer)
+    return Llama(config, weights, feed_forward, _mixer)
