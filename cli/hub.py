@@ -16,7 +16,10 @@ from greenroom.spec.families import ENCODER_FAMILIES
 from greenroom.spec.families.foreign import TRANSFORMERS
 from greenroom.spec.gguf_checkpoint import read_gguf_checkpoint
 from greenroom.spec.gguf_header import part_names
+from greenroom.spec.head_config import HeadCheckpoint
+from greenroom.spec.head_formats import OWN_LAYERS, is_head, read_head, read_head_config, read_own_layers
 from greenroom.spec.safetensors_index import INDEX_FILE, weight_file_names
+from greenroom.spec.text_files import read_json_object
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +44,26 @@ def find_checkpoint(model: str, revision: str | None = None, backend: str | None
     with _hub_errors(repo):
         path = _folder(repo, revision, backend) if file is None else _gguf_file(repo, file, revision)
     return read_checkpoint(path, backend) if file is None else read_gguf_checkpoint(path)
+
+
+def find_drafter(name: str, target: Checkpoint) -> Checkpoint | HeadCheckpoint:
+    """A head for `target`, or else a draft model."""
+    if name == OWN_LAYERS:
+        return read_own_layers(target)
+    path = _local(name, None)
+    is_gguf = not path.is_dir() if path else _hub_name(name)[1] is not None
+    if is_gguf or not is_head(read_json_object(config := find_config(name), optional=True)):
+        return find_checkpoint(name)
+    folder = config.parent
+    if not path and not all((folder / file).exists() for file in weight_file_names(folder)):
+        from huggingface_hub import snapshot_download
+
+        read_head_config(folder, target)  # one that cannot run is refused before its weights are fetched
+        log.info("Downloading %s", name)
+        with _hub_errors(name):
+            folder = Path(snapshot_download(name, allow_patterns=["config.json", INDEX_FILE]))
+            snapshot_download(name, allow_patterns=weight_file_names(folder))
+    return read_head(folder, target)
 
 
 def find_config(model: str, revision: str | None = None) -> Path:
