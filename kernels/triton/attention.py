@@ -26,6 +26,19 @@ _NARROW_TILES = 4  # a span that would need more of them gets wide ones
 
 
 @triton.jit
+def _visible(
+    positions: Tile, places: Tile, begin: Scalar, end: Scalar, window: Scalar, SIGHT: tl.constexpr
+) -> Tile:
+    """SIGHT is the layer's `first_key`, `sees_ahead` and `is_anchored`. The last two move a task's ends."""
+    distances = positions - places
+    visible = places < end if SIGHT[1] else distances >= 0
+    visible &= places >= begin if SIGHT[2] else distances < window
+    if SIGHT[0] > 0:
+        visible &= (places >= SIGHT[0]) | (distances == 0)
+    return visible
+
+
+@triton.jit
 def _attend(
     queries: Tile,
     positions: Tile,
@@ -37,6 +50,7 @@ def _attend(
     scale: Scalar,
     window: Scalar,
     threshold: Scalar,
+    SIGHT: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
@@ -56,8 +70,7 @@ def _attend(
         slabs, tokens = head_memory + blocks * stride, places % BLOCK_SIZE
         keys = read_heads(slabs, tokens, inside, queries, DIM, BLOCK_SIZE, HEAD_STRIDE, NATIVE_FP8)
         slabs += TO_VALUES
-        distances = positions[:, None] - places[None, :]
-        visible = (distances >= 0) & (distances < window)
+        visible = _visible(positions[:, None], places[None, :], begin, end, window, SIGHT)
         if threshold is None:
             values = read_heads(slabs, tokens, inside, queries, DIM, BLOCK_SIZE, HEAD_STRIDE, NATIVE_FP8)
             peak, weight, sums = extend(peak, weight, sums, queries, keys, values, visible, scale)
@@ -84,6 +97,7 @@ def _attention_kernel(
     scale: Scalar,
     window: Scalar,
     threshold: Scalar,
+    SIGHT: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -122,13 +136,13 @@ def _attention_kernel(
                 own_begin, own_end = tl.maximum(begin, edge), tl.minimum(end, edge + _SEGMENT)
                 later_peak, later_weight, later_sums = _attend(
                     queries, positions, memory, stride, table, own_begin, own_end, scale, window,
-                    None, KV_HEADS, DIM, BLOCK_SIZE, HEAD_STRIDE, SLAB_STRIDE, NATIVE_FP8, KEYS,
+                    None, SIGHT, KV_HEADS, DIM, BLOCK_SIZE, HEAD_STRIDE, SLAB_STRIDE, NATIVE_FP8, KEYS,
                 )  # fmt: skip
                 peak, weight, sums = merge(peak, weight, sums, later_peak, later_weight, later_sums)
         else:
             peak, weight, sums = _attend(
                 queries, positions, memory, stride, table, begin, end, scale, window,
-                threshold, KV_HEADS, DIM, BLOCK_SIZE, HEAD_STRIDE, SLAB_STRIDE, NATIVE_FP8, KEYS,
+                threshold, SIGHT, KV_HEADS, DIM, BLOCK_SIZE, HEAD_STRIDE, SLAB_STRIDE, NATIVE_FP8, KEYS,
             )  # fmt: skip
 
         first_part = tl.load(task + 6).to(tl.int64)
@@ -238,7 +252,10 @@ class Attention:
         def tiling(queries: int, warps: int, waves: int, stages: int) -> _Tiling:
             queries = max(queries, triton.next_power_of_2(group))
             tasks = triton.cdiv(waves * device.processors, layer.kv_heads)
-            splitter = plan.Splitter(queries // group, layer.window or plan.NO_WINDOW, tasks, exact)
+            window = layer.window or plan.NO_WINDOW
+            splitter = plan.Splitter(
+                queries // group, window, tasks, exact, layer.sees_ahead, layer.is_anchored
+            )
             return _Tiling(
                 splitter, queries, keys, warps, stages if roomy and device.shared_bytes > 128 << 10 else 2
             )
@@ -285,6 +302,7 @@ class Attention:
                 _attention_kernel[layer.kv_heads, min(count, _MOST_PROGRAMS)](
                     *(words, listing[at:], queries, cache.address, sinks, *parts, out),
                     *(scale, tiling.splitter.window, self.sparing.threshold),
+                    SIGHT=(layer.first_key, layer.sees_ahead, layer.is_anchored),
                     KV_HEADS=layer.kv_heads,
                     ELEMENT=cache.element,
                     BLOCK_SIZE=cache.block_size,

@@ -53,6 +53,8 @@ class Splitter:
     wanted_tasks: int
     # A split is then one segment, so that the parts are those that a whole task would merge itself.
     exact: bool
+    sees_ahead: bool = False
+    is_anchored: bool = False
 
     def cut(self, spans: Spans, first_part: int, room: int) -> Tasks:
         """Parts are numbered from `first_part` to below `room`. A tile that finds none left stays whole."""
@@ -60,7 +62,8 @@ class Splitter:
         done = index * self.rows_per_tile
         first_rows, positions = spans.first_rows[span] + done, spans.starts[span] + done
         rows = np.minimum(self.rows_per_tile, spans.counts[span] - done)
-        begins, ends = np.maximum(0, positions + 1 - self.window), positions + rows
+        begins = np.maximum(0, (spans.starts[span] if self.is_anchored else positions) + 1 - self.window)
+        ends = (spans.starts + spans.counts)[span] if self.sees_ahead else positions + rows
 
         fair_share = round_up(max(1, ceil_div(int((ends - begins).sum()), self.wanted_tasks)), SEGMENT)
         length = SEGMENT if self.exact else fair_share

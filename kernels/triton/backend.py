@@ -1,17 +1,21 @@
 """The Triton back end: weights go to a device, and a model is recorded for it."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 
 import torch
 import triton
 
 from greenroom.kernels.backend import BackendUnavailableError, Capacity, Forward
+from greenroom.kernels.draft_ops import Pass
 from greenroom.kernels.triton import matrices
 from greenroom.kernels.triton.cuda import CudaDevice
 from greenroom.kernels.triton.device import Device
-from greenroom.kernels.triton.executor import TritonExecutor
+from greenroom.kernels.triton.executor import TritonExecutor, TritonPass, record
 from greenroom.kernels.triton.interpreted import InterpretedDevice
 from greenroom.kernels.triton.sampler import SequenceSampler
+from greenroom.kernels.triton.shared import Shared
 from greenroom.kernels.weights import Array, Dense, Quantized, Weight
 from greenroom.spec.block_layout import KV_BYTES
 from greenroom.spec.machine import DeviceMemory
@@ -48,7 +52,19 @@ class TritonBackend:
         return SequenceSampler(params, prompt_length)
 
     def compile(self, forward: Forward, capacity: Capacity) -> TritonExecutor:
-        return TritonExecutor(self.device, forward, capacity, self._exact, self._graphs)
+        return self.compile_with(forward, capacity, ())[0]
+
+    def compile_with(
+        self, forward: Forward, capacity: Capacity, passes: Sequence[Pass]
+    ) -> tuple[TritonExecutor, list[TritonPass]]:
+        shared = Shared(self.device, capacity, self._exact)
+        model = record(shared, forward, capacity)
+        recordings = [
+            record(shared, own, replace(capacity, max_rows=rows, max_output_rows=output_rows))
+            for own, rows, output_rows in passes
+        ]
+        others = [TritonPass(each, self._graphs) for each in recordings]
+        return TritonExecutor(model, self._graphs, others), others
 
     def bytes_per_weight(self, format: str) -> float:
         return matrices.bytes_per_weight(format)

@@ -273,9 +273,10 @@ def _rotate_and_write_kernel(
     columns = heads * DIM + channels
     cos = tl.load(rotation + rows * 2 * TURNING + pairs, turns, 1.0)
     sin = tl.load(rotation + rows * 2 * TURNING + TURNING + pairs, turns, 0.0)
-    first, second = _rotated(q + rows * q_stride + columns, live, cos, sin, gap)
-    tl.store(queries + items * DIM + channels, first, live)
-    tl.store(queries + items * DIM + channels + gap, second, live)
+    if q is not None:
+        first, second = _rotated(q + rows * q_stride + columns, live, cos, sin, gap)
+        tl.store(queries + items * DIM + channels, first, live)
+        tl.store(queries + items * DIM + channels + gap, second, live)
 
     slot = tl.load(slots + rows, items < num_heads, -1).to(tl.int64)
     kept = (slot >= 0) & (heads < KV_HEADS)
@@ -293,24 +294,25 @@ def _rotate_and_write_kernel(
 
 
 def rotate_and_write(
-    q: torch.Tensor,
+    q: torch.Tensor | None,
     k: torch.Tensor,
     v: torch.Tensor,
     rotation: torch.Tensor,
-    queries: torch.Tensor,
+    queries: torch.Tensor | None,
     *,
     slots: torch.Tensor,
     cache: LayerCache,
     layer: AttentionLayer,
     has_values: bool = True,
 ) -> None:
-    """Rotates q into `queries` and k into the cache, beside v. A padding row's slot is -1."""
-    grid, tile = row_tile(len(q) * layer.heads, layer.head_dim // 2, whole=True)
+    """Rotates any q into `queries`, and k into the cache, beside v. A padding row's slot is -1."""
+    heads, q_stride = (layer.kv_heads, 0) if q is None else (layer.heads, q.stride(0))
+    grid, tile = row_tile(len(k) * heads, layer.head_dim // 2, whole=True)
     tile["num_warps"] *= 2  # a column is two channels
     _rotate_and_write_kernel[grid](
-        *(q, q.stride(0), k, k.stride(0), v, v.stride(0), rotation, slots, cache.address, queries),
-        len(q) * layer.heads,
-        HEADS=layer.heads,
+        *(q, q_stride, k, k.stride(0), v, v.stride(0), rotation, slots, cache.address, queries),
+        len(k) * heads,
+        HEADS=heads,
         KV_HEADS=layer.kv_heads,
         DIM=layer.head_dim,
         TURNING=rotation.shape[1] // 2,

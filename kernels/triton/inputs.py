@@ -29,7 +29,17 @@ class Sizes:
     rows: int
     output_rows: int
     longest_span: int
+    is_whole: bool = False  # every launch has the same rows, so one graph can hold them all
     tasks: dict[Attention, Counts] = field(default_factory=dict)
+
+
+def for_each_row(spans: list[Span], values: list[int]) -> Array:
+    """Each span's value, in all of its rows."""
+    return np.repeat(values, [count for _, _, count, _ in spans])
+
+
+def span_starts(spans: list[Span]) -> Array:
+    return for_each_row(spans, [start for _, start, _, _ in spans])
 
 
 class Column:
@@ -86,9 +96,10 @@ class StepInputs:
             self._listings[attention, group] = self._column(Attention.LISTING_WORDS)
         return self._listings[attention, group]
 
-    def lay_out(self) -> None:
+    def lay_out(self, gives_logits: bool) -> None:
         """Call this once the model is recorded. The device then holds a step that is all padding."""
         capacity = self._capacity
+        self.most_output_rows = capacity.max_output_rows if gives_logits else 0
         self._blank = np.zeros(self._columns[-1].place.stop, np.int32)
         size = len(self._blank) + sum(each.most_words(capacity.max_rows) for each, _ in self._listings)
         if self._slots:
@@ -107,7 +118,7 @@ class StepInputs:
 
     def for_warm_up(self, rows: int, output_rows: int) -> Sizes:
         """Sizes with which every kernel is launched. Over padding, none finds a task."""
-        return Sizes(rows, output_rows, 1, {each: Counts(1, 1, 1) for each, _ in self._listings})
+        return Sizes(rows, output_rows, 1, tasks={each: Counts(1, 1, 1) for each, _ in self._listings})
 
     def stage(self, spans: list[Span], num_blocks: int) -> Sizes:
         if self._num_sent % STEPS_IN_FLIGHT == 0:
@@ -118,8 +129,9 @@ class StepInputs:
         positions = starts[owners] + indices
         output_owners, output_indices = ragged(outputs)
         rows, output_rows = len(owners), len(output_owners)
-        if rows > self._capacity.max_rows or output_rows > self._capacity.max_output_rows:
+        if rows > self._capacity.max_rows or output_rows > self.most_output_rows:
             raise ValueError("the step is larger than the executor's capacity")
+        is_whole = rows == output_rows or not self.most_output_rows
         tables = {group: self._tables(spans, group, num_blocks) for group in self._slots}
 
         fixed = self._stage.take(len(self._blank))
@@ -155,10 +167,10 @@ class StepInputs:
             own = counts
             if attention.sparing.prompts_only:
                 own = np.clip([span[0].sampler.prompt_length for span in spans] - starts, 0, counts)
-            lists = attention.plan(Spans(first_rows, starts, own, places[group]), rows == output_rows)
+            lists = attention.plan(Spans(first_rows, starts, own, places[group]), is_whole)
             fill(listing, [word for each in lists for word in (self._stage.put(each), len(each), 0, 0)])
             tasks[attention] = Counts(*map(len, lists))
-        return Sizes(rows, output_rows, int(counts.max()), tasks)
+        return Sizes(rows, output_rows, int(counts.max()), is_whole, tasks)
 
     def send(self) -> None:
         self._num_sent += 1

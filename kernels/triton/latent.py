@@ -124,6 +124,7 @@ class LatentRecorder:
                 positions=inputs.positions.on_device,
                 words=inputs.words,
                 scale=layer.scale,
+                first_key=layer.first_key,
                 sinks=sinks,
             )
 

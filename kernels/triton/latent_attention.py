@@ -56,6 +56,7 @@ def _latent_attention_kernel(
     DIM: tl.constexpr,
     CHANNELS: tl.constexpr,
     EVERY: tl.constexpr,
+    FIRST_KEY: tl.constexpr,
     REST: tl.constexpr,
     REST_CHANNELS: tl.constexpr,
     ELEMENT: tl.constexpr,
@@ -96,6 +97,10 @@ def _latent_attention_kernel(
         if rest is not None:
             scores = dot(others, tl.trans(read_entries(starts + DIM, live, others, REST, NATIVE_FP8)), scores)
         sizes = read_scales(starts, scales, live)[None, :]
+        if FIRST_KEY > 0:
+            last_tokens = tl.where(is_recent, position + 1 - recent + items, (indices + 1) * EVERY - 1)
+            is_hidden = (last_tokens < FIRST_KEY) & (last_tokens != position)
+            live &= ~(is_hidden if selection is None else is_hidden & is_recent)
         scores = tl.where(live[None, :], scores * sizes * (scale * LOG2_E), float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         shares, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
@@ -173,6 +178,7 @@ class LatentAttention:
         positions: torch.Tensor,
         words: torch.Tensor,
         scale: float,
+        first_key: int,
         sinks: torch.Tensor | None,
     ) -> None:
         """Each store comes with where its rows' tables start in `words`."""
@@ -202,6 +208,7 @@ class LatentAttention:
                 *((recent[1], recent[0].cache.address) if recent else (None, None)),
                 *(words, queries, queries.stride(0), rest, 0 if rest is None else rest.stride(0)),
                 *(selection, scale),
+                FIRST_KEY=first_key,
                 REST=store.width - self._dim,
                 REST_CHANNELS=tile_width(store.width - self._dim),
                 ELEMENT=cache.element,

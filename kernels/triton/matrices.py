@@ -3,6 +3,8 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import Any
 
 import torch
 
@@ -23,6 +25,8 @@ class Matrix:
     minimums: torch.Tensor | None = None
     multipliers: torch.Tensor | None = None  # for each output, since a stack's matrices each have their own
     bias: torch.Tensor | None = None
+    whole: "Matrix | None" = None  # the stack that it is a view of
+    first_output: int = 0  # its place there
 
     @property
     def outputs(self) -> int:
@@ -58,19 +62,41 @@ def can_stack(matrices: Sequence[Matrix]) -> bool:
     return len({(matrix.format, matrix.bias is None) for matrix in matrices}) == 1
 
 
+def stackable_runs(matrices: Sequence[Matrix]) -> list[list[Matrix]]:
+    """Cuts them so that none has to leave a stack, which launches already recorded would go on holding."""
+    runs, alike = [[matrices[0]]], can_stack(matrices)
+    for last, matrix in pairwise(matrices):
+        if not (alike and (last.whole is matrix.whole is None or _are_neighbours(last, matrix))):
+            runs.append([])
+        runs[-1].append(matrix)
+    return runs
+
+
+def _are_neighbours(first: Matrix, second: Matrix) -> bool:
+    return first.whole is second.whole and first.first_output + first.outputs == second.first_output
+
+
 def stack(device: Device, matrices: Sequence[Matrix]) -> Matrix:
     """One matrix with all their outputs. Each becomes a view of it, so nothing is held twice."""
+    leader, sizes = matrices[0], [matrix.outputs for matrix in matrices]
     if len(matrices) == 1:
-        return matrices[0]
-    sizes, stacked = [matrix.outputs for matrix in matrices], {}
+        return leader
+    if leader.whole and all(_are_neighbours(*pair) for pair in pairwise(matrices)):
+        own = slice(leader.first_output, leader.first_output + sum(sizes))
+        views = {name: each[own] for name in _PARTS if (each := getattr(leader.whole, name)) is not None}
+        return Matrix(leader.format, leader.inputs, **views)
+    stacked: dict[str, Any] = {}
     for name in _PARTS:
-        if (first := getattr(matrices[0], name)) is not None:
+        if (first := getattr(leader, name)) is not None:
             whole = stacked[name] = device.empty((sum(sizes), *first.shape[1:]), first.dtype)
             for matrix, part in zip(matrices, torch.split(whole, sizes), strict=True):
                 setattr(matrix, name, part.copy_(getattr(matrix, name)))
     del first
     device.trim()
-    return Matrix(matrices[0].format, matrices[0].inputs, **stacked)
+    result = Matrix(leader.format, leader.inputs, **stacked)
+    for matrix, end in zip(matrices, accumulate(sizes), strict=True):
+        matrix.whole, matrix.first_output = result, end - matrix.outputs
+    return result
 
 
 def quantize(device: Device, weight: Dense, format: str) -> Quantized:

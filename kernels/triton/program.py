@@ -1,8 +1,8 @@
 """A recorded model, and the graphs that replay it.
 
 A graph fixes every size, so a step's rows are padded up to a tier. A step in which every row needs
-logits, as in decoding and verification, is one graph. Any other is replayed in pieces, with
-attention between them launched for the step's true sizes.
+logits, as in decoding and verification, is one graph, and so is a head's pass that gives none. Any
+other is replayed in pieces, with attention between them launched for the step's true sizes.
 """
 
 import itertools
@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal, NamedTuple
 
-from greenroom.kernels.backend import Capacity
 from greenroom.kernels.triton.device import Device, Work
 from greenroom.kernels.triton.inputs import Sizes, StepInputs
 
@@ -53,17 +52,15 @@ def tiers(most: int, least: int = 1) -> list[int]:
 
 
 class Program:
-    def __init__(self, device: Device, launches: list[Launch], capacity: Capacity) -> None:
+    def __init__(self, device: Device, launches: list[Launch], max_rows: int, max_output_rows: int) -> None:
         self._device = device
         self._launches = launches
-        self._capacity = capacity
+        self._max_rows, self._max_output_rows = max_rows, max_output_rows
         self._whole: dict[int, Callable[[], None]] = {}
         runs = itertools.groupby(launches, lambda launch: (launch.extent, launch.is_ragged))
         self._pieces = [Piece(list(run), extent, is_ragged, {}) for (extent, is_ragged), run in runs]
-        self._tiers = {
-            "rows": tiers(capacity.max_rows, _LEAST_PREFILL_TIER),
-            "output_rows": tiers(capacity.max_output_rows),
-        }
+        self._whole_tiers = tiers(max_output_rows or max_rows)
+        self._tiers = {"rows": tiers(max_rows, _LEAST_PREFILL_TIER), "output_rows": self._whole_tiers}
 
     @property
     def num_graphs(self) -> int:
@@ -71,26 +68,25 @@ class Program:
 
     def prepare(self, inputs: StepInputs, graphs: bool, decodes: bool) -> None:
         """Compiles every kernel that a step can need, so that none stalls. The inputs must be padding."""
-        device, capacity = self._device, self._capacity
-        for rows in sorted({*self._tiers["rows"], *self._tiers["output_rows"], capacity.max_rows}):
-            sizes = inputs.for_warm_up(rows, min(rows, capacity.max_output_rows))
+        device = self._device
+        for rows in sorted({*self._tiers["rows"], *self._whole_tiers, self._max_rows}):
+            sizes = inputs.for_warm_up(rows, min(rows, self._max_output_rows))
             device.warm_up([partial(each.run, getattr(sizes, each.extent), sizes) for each in self._launches])
         if not graphs:
             return
-        for tier in self._tiers["output_rows"] if decodes else ():
+        for tier in self._whole_tiers if decodes else ():
             self._whole[tier] = device.capture(_bound(self._launches, tier, None))
-        for piece in self._pieces:
+        for piece in self._pieces if self._max_output_rows else ():
             for tier in () if piece.is_ragged else self._tiers[piece.extent]:
                 piece.graphs[tier] = device.capture(_bound(piece.launches, tier, None))
 
     def submit(self, sizes: Sizes) -> None:
-        padded = {extent: _tier(own, getattr(sizes, extent)) for extent, own in self._tiers.items()}
-        if sizes.rows == sizes.output_rows and (graph := self._whole.get(padded["output_rows"])):
+        if sizes.is_whole and (graph := self._whole.get(_tier(self._whole_tiers, sizes.rows))):
             graph()
             return
         for piece in self._pieces:
             if rows := getattr(sizes, piece.extent):
-                if graph := piece.graphs.get(padded[piece.extent]):
+                if graph := piece.graphs.get(_tier(self._tiers[piece.extent], rows)):
                     graph()
                 else:
                     for work in _bound(piece.launches, rows, sizes):

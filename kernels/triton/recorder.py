@@ -5,7 +5,6 @@ holds tensors and never a symbol, which would keep its buffer from being used ag
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -14,16 +13,17 @@ from greenroom.kernels.backend import Capacity
 from greenroom.kernels.ops import SILU, Activation, AttentionLayer, Gate, GatedMlp, Gating, Routing
 from greenroom.kernels.triton import experts as by_expert
 from greenroom.kernels.triton import rows as by_row
-from greenroom.kernels.triton.attention import DENSE, Attention, Sparing
-from greenroom.kernels.triton.cache import KvCache, LayerCache, rotate_and_write
-from greenroom.kernels.triton.device import Device
+from greenroom.kernels.triton.attention import DENSE, Sparing
+from greenroom.kernels.triton.cache import LayerCache, rotate_and_write
+from greenroom.kernels.triton.draft import DraftRecorder
 from greenroom.kernels.triton.encoder_attention import bidirectional_attention
 from greenroom.kernels.triton.inputs import Column, Sizes, StepInputs
 from greenroom.kernels.triton.latent import LatentRecorder
-from greenroom.kernels.triton.matrices import Matrix, can_stack, stack, to_device
+from greenroom.kernels.triton.matrices import Matrix, can_stack, stack, stackable_runs, to_device
 from greenroom.kernels.triton.product import lookup, product
 from greenroom.kernels.triton.program import Launch
 from greenroom.kernels.triton.recurrent import RecurrentRecorder
+from greenroom.kernels.triton.shared import Shared
 from greenroom.kernels.triton.sparse import SparseRecorder
 from greenroom.kernels.triton.symbols import Buffers, Normed, Sum, Symbol, Value
 from greenroom.kernels.weights import Array
@@ -33,23 +33,23 @@ from greenroom.spec.sizes import ceil_div
 
 
 class Recorder:
-    def __init__(self, device: Device, capacity: Capacity, exact: bool) -> None:
+    def __init__(self, shared: Shared, capacity: Capacity) -> None:
+        self.shared = shared
+        self.device = device = shared.device
         self.launches: list[Launch] = []
         self.inputs = StepInputs(device, capacity)
-        self.cache = KvCache(device, capacity)
+        self.cache = shared.cache
         # The latest step's tokens, which the next may need before the host has seen them.
-        self.sampled = device.empty((capacity.max_output_rows,), torch.int32).zero_()
-        self.device = device
+        self.sampled = device.empty((max(1, capacity.max_output_rows),), torch.int32).zero_()
         self.capacity = capacity
-        self.exact = exact
-        self.dtype_name = capacity.activation_dtype
+        self.exact = shared.exact
         self.dtype: torch.dtype = getattr(torch, capacity.activation_dtype)
         self.new = Buffers(device, capacity).new
-        self._attentions: dict[tuple[AttentionLayer, Sparing], Attention] = {}
         self._routes: dict[tuple[int, int], torch.Tensor] = {}
         self.latent = LatentRecorder(self)
         self.recurrent = RecurrentRecorder(self)
         self.sparse = SparseRecorder(self)
+        self.draft = DraftRecorder(self)
 
     def embed(self, table: Matrix, scale: float = 1.0) -> Symbol:
         return self._lookup(table, self.inputs.tokens, sampled=self.sampled, scale=scale)
@@ -74,8 +74,8 @@ class Recorder:
 
     def linears(self, x: Value, matrices: Sequence[Matrix]) -> list[Symbol]:
         x = self.narrow(x)
-        if not can_stack(matrices):
-            return [out for matrix in matrices for out in self.linears(x, [matrix])]
+        if len(runs := stackable_runs(matrices)) > 1:
+            return [out for run in runs for out in self.linears(x, run)]
         matrix = stack(self.device, matrices)
         assert matrix.inputs == x.width
         out = self.new(matrix.outputs, self.dtype, x.extent)
@@ -129,12 +129,7 @@ class Recorder:
         sparing: Sparing = DENSE,
     ) -> Symbol:
         inputs, out = self.inputs, self.new(queries.width, self.dtype, "rows")
-        kind = replace(layer, index=0, scale=0.0)
-        if (kind, sparing) not in self._attentions:
-            self._attentions[kind, sparing] = Attention(
-                self.device, kind, self.dtype_name, self.cache.dtype, self.exact, sparing
-            )
-        attention = self._attentions[kind, sparing]
+        attention = self.shared.attention(layer, sparing)
         listing = inputs.listing(attention, cache.group)
         launch = partial(
             attention.launch, queries.memory, out.memory, cache=cache, scale=layer.scale, sinks=sinks
@@ -263,7 +258,7 @@ class Recorder:
         self.record(lookup, out, table=table, ids=ids, device=self.device, **how)
         return out
 
-    def record(self, function: Callable[..., None], /, *symbols: Symbol, **fixed: object) -> None:
+    def record(self, function: Callable[..., object], /, *symbols: Symbol, **fixed: object) -> None:
         """The function will get each symbol's rows of the step, and each column's words."""
         tensors = [symbol.memory for symbol in symbols]
 

@@ -10,6 +10,7 @@ from greenroom.kernels.backend import Span
 from greenroom.kernels.recurrent_ops import RecurrentLayer
 from greenroom.kernels.triton.cache import LayerCache
 from greenroom.kernels.triton.convolution import convolve, keep
+from greenroom.kernels.triton.inputs import for_each_row, span_starts
 from greenroom.kernels.triton.recurrence import prepare_updates, scan
 from greenroom.kernels.triton.symbols import Symbol, Value
 from greenroom.kernels.weights import Array
@@ -28,12 +29,8 @@ def _first_rows(spans: list[Span]) -> Array:
     return np.cumsum([0, *_counts(spans)[:-1]])
 
 
-def _starts(spans: list[Span]) -> Array:
-    return np.repeat([start for _, start, _, _ in spans], _counts(spans))
-
-
 def _certain_ends(spans: list[Span]) -> Array:
-    return np.repeat([start + count - own.num_guesses for own, start, count, _ in spans], _counts(spans))
+    return for_each_row(spans, [start + count - own.num_guesses for own, start, count, _ in spans])
 
 
 class RecurrentRecorder:
@@ -49,7 +46,7 @@ class RecurrentRecorder:
             *(x, out),
             kernel=kernel,
             positions=inputs.positions,
-            starts=inputs.by_row(_starts),
+            starts=inputs.by_row(span_starts),
             table_starts=inputs.table_starts(cache.group),
             cache=cache,
             ring_size=store.vectors,

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
-import numpy as np
 import torch
 
 from greenroom.kernels.backend import SequenceState, Span
@@ -14,7 +13,7 @@ from greenroom.kernels.sparse_ops import Indexer, Selecting
 from greenroom.kernels.triton.attention import Sparing
 from greenroom.kernels.triton.cache import LayerCache, rotate_and_write
 from greenroom.kernels.triton.eviction import Eviction, StageColumns
-from greenroom.kernels.triton.inputs import Column
+from greenroom.kernels.triton.inputs import Column, for_each_row
 from greenroom.kernels.triton.run_attention import attend_to_runs
 from greenroom.kernels.triton.run_buffer import BufferInputs, Openings, RunBuffer
 from greenroom.kernels.triton.run_selection import TILE_ROWS, select_by_bounds, select_by_index
@@ -31,7 +30,7 @@ _MOST_MERITS = 64 << 20
 
 
 def _by_row(spans: list[Span], describe: Callable[[SequenceState], int]) -> Array:
-    return np.repeat([describe(span[0]) for span in spans], [span[2] for span in spans])
+    return for_each_row(spans, [describe(span[0]) for span in spans])
 
 
 def _prompt_lengths(spans: list[Span]) -> Array:

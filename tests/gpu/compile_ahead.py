@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 from array import array
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
@@ -24,9 +25,13 @@ from triton.backends.compiler import GPUTarget
 
 import greenroom.kernels.triton as package
 from greenroom.kernels.backend import Capacity, SequenceState
+from greenroom.kernels.draft_ops import Pass, Ring
+from greenroom.kernels.latent_ops import LatentLayer
+from greenroom.kernels.ops import AttentionLayer
 from greenroom.kernels.triton.backend import TritonBackend
 from greenroom.kernels.triton.interpreted import InterpretedDevice
 from greenroom.kernels.weights import CODE_FORMATS, NUMPY_TYPES, Dense, Quantized
+from greenroom.spec.cache_shape import Store
 from greenroom.spec.families import parse_model_config
 from greenroom.spec.model_config import ModelConfig, RopeConfig
 from greenroom.spec.options import WorkerOptions
@@ -74,6 +79,7 @@ FAMILY_SETUPS = {
     path.stem: (json.loads(path.read_text()), "bfloat16", "bfloat16", "bfloat16", True)
     for path in sorted(Path(__file__).with_name("shapes").glob("*.json"))
 }
+FAMILY_SETUPS["head"] = (LLAMA_8B | {"has_head": True}, *SETUPS["exact"][1:])
 # Not in the tests, for their time.
 MORE_SETUPS = {
     "int8": (LLAMA_8B, "q8_0", "float16", "float16", False),
@@ -84,6 +90,7 @@ MORE_SETUPS = {
     "wide-heads": (LLAMA_8B | {"head_dim": 256}, "bfloat16", "bfloat16", "bfloat16", False),
     "tiny": (TINY | {"head_dim": 10, "intermediate_size": 77}, "float32", "float32", "float32", False),
     "half-encoder": (BERT, "float16", "float16", "float16", True),
+    "head-fast": (LLAMA_8B | {"has_head": True}, "bfloat16", "bfloat16", "fp8", False),
     "latent-fp8": (FAMILY_SETUPS["deepseek_v32"][0], "bfloat16", "bfloat16", "fp8", False),
 }
 
@@ -122,8 +129,39 @@ class BlankWeights(Weights):
         )
 
 
+def start_head(backend, capacity):
+    """No real head, but each of their ops and kinds of attention, at the widths of one for Llama-3.1-8B."""
+    weights, ring = BlankWeights(backend, "bfloat16"), Ring("states", 128, 16, 4096)
+    table, *qkv = (backend.matrix(weights._read("", (size, 4096))) for size in (32000, 4096, 1024, 1024))
+    chain = AttentionLayer(0, 32, 8, 128, 0.1, first_key=1)
+    block = replace(chain, window=2048, first_key=0, sees_ahead=True, is_anchored=True)
+    latent = LatentLayer(32, 0.1, Store(1, "latent", 1, 128), first_key=1)
+    frequencies, mask = np.ones(64, np.float32), backend.vector(np.ones(4096, np.float32))
+
+    def context(ops):
+        x = ops.embed(table)
+        ops.draft.write(
+            *ops.linears(ops.draft.recall(ring, -1, x), qkv[1:]), ops.rotation(frequencies, 1), chain
+        )
+        ops.draft.remember(ring, x)
+        return ops.linear(ops.output_rows(ops.draft.join([x])), table)
+
+    def guess(ops):
+        x = ops.attention(*ops.linears(ops.draft.recall(ring, -1), qkv), ops.rotation(frequencies, 1), chain)
+        return ops.draft.spread(ops.linear(ops.output_rows(x), table), np.arange(32000), 128256)
+
+    def fill_block(ops):
+        x = ops.attention(*ops.linears(ops.draft.fill(mask), qkv), ops.rotation(frequencies, 1), block)
+        ops.draft.remember(ring, ops.latent.attend(x, latent))
+
+    return backend.compile_with(context, capacity, [Pass(guess, 128, 128), Pass(fill_block, 2048, 0)])
+
+
 def start(card, shape, format, dtype, kv_dtype, exact):
     backend = TritonBackend(card, exact)
+    if "has_head" in shape:
+        executor, passes = start_head(backend, Capacity(2048, 256, 512, 16, kv_dtype, 128, 8192, dtype))
+        return backend, executor, 1, passes
     fixed = {"num_hidden_layers": 1, "max_position_embeddings": 8192, "attention_multiplier": 0.1}
     if "model_type" in shape:
         config = parse_model_config(shape, "a shape")
@@ -143,7 +181,7 @@ def start(card, shape, format, dtype, kv_dtype, exact):
     return backend, backend.compile(model, capacity), len(cache.groups)
 
 
-def run_steps(backend, executor, groups):
+def run_steps(backend, executor, groups, passes=()):
     """Of sizes that no warm-up had, with every sampling option."""
     decodes = executor.cache.block_bytes > 0
     params = SamplingParams(top_k=5, logprobs=2, repetition_penalty=1.2, logit_bias=((1, 2.0),), min_tokens=9)
@@ -155,6 +193,11 @@ def run_steps(backend, executor, groups):
         executor.forward(spans)
         if decodes:
             executor.sample(spans)
+        for each in passes:
+            if sum(counts) <= len(each.inputs.tokens.on_device):
+                own = [(*span[:3], min(span[3], each.inputs.most_output_rows)) for span in spans]
+                each.program.submit(each.inputs.stage(own, 512))
+                each.inputs.send()
     if decodes:
         buffers = list(np.empty((3, executor.cache.block_bytes), np.uint8))
         executor.export_blocks([4, 5, 6], buffers)
