@@ -1,6 +1,8 @@
 """The CPU back end: picks a native module, packs weights for it, and runs recordings."""
 
 import os
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -8,9 +10,12 @@ from typing import Any
 import numpy as np
 
 from greenroom.kernels.backend import BackendUnavailableError, Capacity, Forward, Span, WholeSequence
-from greenroom.kernels.cpu.memory import Arena, reserve
+from greenroom.kernels.cpu.cache import CpuCache
+from greenroom.kernels.cpu.memory import Arena
 from greenroom.kernels.cpu.recorder import PackedMatrix, Recorder
+from greenroom.kernels.draft_ops import Pass, PassExecutor, Ring
 from greenroom.kernels.noise import noise_key
+from greenroom.kernels.ops import Ops, Tensor
 from greenroom.kernels.weights import CODE_FORMATS, GROUP, Array, Dense, Packed, Quantized, Weight
 from greenroom.spec.block_layout import FLOAT_BYTES, KV_BYTES, BlockLayout
 from greenroom.spec.errors import SetupError
@@ -38,13 +43,14 @@ def instruction_sets() -> list[str]:
 
 
 class CpuExecutor:
-    def __init__(self, forward: Forward, recorder: Recorder) -> None:
+    def __init__(self, forward: Callable[[Ops], Tensor | None], recorder: Recorder) -> None:
         self._recorder = recorder
-        self._logits = recorder.computed(forward(recorder))
-        recorder.program.set_logits(self._logits.native)
-        count, size = recorder.capacity.num_blocks, recorder.places.block_bytes
-        self._blocks = reserve(count * size).reshape(count, size)
-        recorder.cache.bind(self._blocks, size)
+        self._cache = recorder.cache
+        self._logits: Array = np.empty((0, 0), np.float32)
+        if (result := forward(recorder)) is not None:
+            logits = recorder.computed(result)
+            recorder.program.set_logits(logits.native)
+            self._logits = logits.memory[:, : logits.width]
 
     def run(self, spans: list[Span]) -> tuple[list[int], dict[int, TokenScores]]:
         tokens, scores = self._recorder.program.run(spans)
@@ -55,7 +61,10 @@ class CpuExecutor:
         return self.logits(len(sequences))
 
     def logits(self, rows: int) -> Array:
-        return self._logits.memory[:rows, : self._logits.width]
+        return self._logits[:rows]
+
+    def remembered(self, ring: Ring) -> Array:
+        return self._cache.ring(ring)
 
     def sparse_reads(self) -> tuple[int, int]:
         """So far: the tokens that sparse attention could see, and those whose values it read."""
@@ -64,15 +73,15 @@ class CpuExecutor:
 
     @property
     def block_layout(self) -> BlockLayout:
-        return self._recorder.places.layout("pages")
+        return self._cache.places.layout("pages")
 
     def export_blocks(self, blocks: list[int], targets: list[Array]) -> None:
         for block, target in zip(blocks, targets, strict=True):
-            target[:] = self._blocks[block]
+            target[:] = self._cache.blocks[block]
 
     def import_blocks(self, blocks: list[int], sources: list[Array]) -> None:
         for block, source in zip(blocks, sources, strict=True):
-            self._blocks[block] = source
+            self._cache.blocks[block] = source
 
 
 class CpuBackend:
@@ -144,7 +153,19 @@ class CpuBackend:
         )
 
     def compile(self, forward: Forward, capacity: Capacity) -> CpuExecutor:
-        return CpuExecutor(forward, Recorder(self._native, self._pool, capacity))
+        return self.compile_with(forward, capacity, [])[0]
+
+    def compile_with(
+        self, forward: Forward, capacity: Capacity, passes: Sequence[Pass]
+    ) -> tuple[CpuExecutor, list[PassExecutor]]:
+        cache = CpuCache(self._native, capacity)
+        model = CpuExecutor(forward, Recorder(self._native, self._pool, capacity, cache))
+        further: list[PassExecutor] = []
+        for own_forward, rows, outputs in passes:
+            own = replace(capacity, max_rows=rows, max_output_rows=outputs, max_sequences=capacity.num_slots)
+            further.append(CpuExecutor(own_forward, Recorder(self._native, self._pool, own, cache)))
+        cache.allocate()
+        return model, further
 
     def bytes_per_weight(self, format: str) -> float:
         return FLOAT_BYTES.get(format) or CODE_FORMATS[format].bytes_per_weight

@@ -62,9 +62,8 @@ class LatentRecorder:
         assert {store.width * layer.heads for store in stores if store} == {width}
         assert sinks is None or len(sinks) == layer.heads
         out = ops.new(queries.width)
-        native = ops.native.LatentLayer(
-            layer.heads, layer.scale, [] if sinks is None else sinks.tolist(), *map(self._entries, stores)
-        )
+        sink_list, entries = [] if sinks is None else sinks.tolist(), map(self._entries, stores)
+        native = ops.native.LatentLayer(layer.heads, layer.scale, sink_list, *entries, layer.first_key)
         ops.program.latent_attention(
             queries.native, rest and rest.native, selection and selection.native, native, out.native
         )

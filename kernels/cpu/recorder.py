@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 
 from greenroom.kernels.backend import Capacity
+from greenroom.kernels.cpu.cache import CpuCache
+from greenroom.kernels.cpu.draft import DraftRecorder
 from greenroom.kernels.cpu.latent import LatentRecorder
 from greenroom.kernels.cpu.memory import Arena
 from greenroom.kernels.cpu.recurrent import RecurrentRecorder
 from greenroom.kernels.cpu.sparse import SparseRecorder
 from greenroom.kernels.ops import SILU, Activation, AttentionLayer, Gate, GatedMlp, Gating, Routing
-from greenroom.kernels.placing import Places
 from greenroom.kernels.weights import GROUP, Array
 from greenroom.spec.cache_shape import Store
 from greenroom.spec.encoder_config import Pooling
@@ -53,15 +54,15 @@ Value = Symbol | Normed
 
 
 class Recorder:
-    def __init__(self, native: ModuleType, pool: Any, capacity: Capacity) -> None:
+    def __init__(self, native: ModuleType, pool: Any, capacity: Capacity, cache: CpuCache) -> None:
         self.program = native.Program(pool, capacity.max_rows, capacity.max_output_rows)
-        self.places = Places(capacity)
-        self.cache = native.CacheMemory(capacity.num_blocks, capacity.block_size)
+        self.cache = cache
         self.native = native
         self.capacity = capacity
         self._arena = Arena()
         self._unused: dict[int, list[Array]] = defaultdict(list)
         self.borrowed: list[object] = []  # native ops hold bare pointers into these
+        self.draft = DraftRecorder(self)
         self.latent = LatentRecorder(self)
         self.recurrent = RecurrentRecorder(self)
         self.sparse = SparseRecorder(self)
@@ -149,14 +150,21 @@ class Recorder:
         return out
 
     def attention_shape(
-        self, q: Symbol, k: Symbol, v: Symbol, rotation: Symbol, layer: AttentionLayer, sinks: Array | None
+        self,
+        q: Symbol | None,
+        k: Symbol,
+        v: Symbol,
+        rotation: Symbol,
+        layer: AttentionLayer,
+        sinks: Array | None,
     ) -> Any:
-        assert q.width == layer.heads * layer.head_dim and rotation.width <= layer.head_dim
-        assert k.width == v.width == layer.kv_heads * layer.head_dim
+        assert q is None or q.width == layer.heads * layer.head_dim
+        assert k.width == v.width == layer.kv_heads * layer.head_dim and rotation.width <= layer.head_dim
         assert sinks is None or len(sinks) == layer.heads
         sink_list = [] if sinks is None else sinks.tolist()
         return self.native.AttentionShape(
-            layer.heads, layer.kv_heads, layer.head_dim, layer.window or 0, layer.scale, sink_list
+            *(layer.heads, layer.kv_heads, layer.head_dim, layer.window or 0, layer.scale, sink_list),
+            *(layer.first_key, layer.sees_ahead, layer.is_anchored),
         )
 
     def experts(
@@ -243,8 +251,7 @@ class Recorder:
         self.program.linear(x.native, norm, natives, residual and residual.native, scale)
 
     def store(self, store: Store) -> Any:
-        group, offset, dtype = self.places.of(store)
-        return self.native.Store(self.cache, group, offset, self.native.KvType[dtype])
+        return self.cache.store(store)
 
     def borrow(self, matrix: PackedMatrix) -> Any:
         self.borrowed.append(matrix)

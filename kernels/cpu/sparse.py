@@ -37,7 +37,7 @@ class SparseRecorder:
         q, index_q, index_k = ops.computed(q), ops.computed(index_q), ops.computed(index_k)
         assert index_q.width == layer.kv_heads * dim and index_k.width == dim >= rotation.width
         attended, out = self._write(q, k, v, rotation, layer, None, self._parts.nothing)
-        shape = ops.native.AttentionShape(layer.kv_heads, 1, dim, 0, 1.0, [])
+        shape = ops.native.AttentionShape(layer.kv_heads, 1, dim, 0, 1.0, [], 0, False, False)
         index = ops.native.Attended(index_q.native, rotation.native, shape, ops.store(indexer.keys))
         selection = self._selection(layer, indexer.run, indexer.top_runs)
         ops.program.select_by_index(index, index_k.native, indexer.local_runs, selection)
@@ -90,7 +90,7 @@ class SparseRecorder:
         """The rows in the `dense` part attend at once."""
         ops = self._ops
         k, v = ops.computed(k), ops.computed(v)
-        assert layer.window is None
+        assert layer.window is None and not layer.first_key and not layer.sees_ahead
         shape = ops.attention_shape(q, k, v, rotation, layer, sinks)
         attended = ops.native.Attended(q.native, rotation.native, shape, ops.store(layer.store))
         out = ops.new(q.width)

@@ -26,14 +26,15 @@ class AttentionOp : public Op {
  private:
   void attend(const Step& step, const Unit& unit, const float* queries, int index,
               Partial* partials) const {
+    const Span& span = *step.rows[unit.first_row].span;
     const int position = step.rows[unit.first_row].position;
     const Segment<T> segment = layer_.segment_at(step, unit, index);
     for_each_tile<kQueryTileRows>(layer_.num_queries(unit), [&](auto height, int first) {
       Visible visible[height.value];
       for (int i = 0; i < height; ++i) {
         const int own = position + (first + i) / layer_.heads_per_kv;
-        visible[i] = {std::clamp(layer_.first_visible(own) - index * kSegment, 0, kSegment),
-                      std::clamp(own + 1 - index * kSegment, 0, kSegment)};
+        visible[i] = {std::clamp(layer_.first_visible(span, own) - index * kSegment, 0, kSegment),
+                      std::clamp(layer_.end_visible(span, own) - index * kSegment, 0, kSegment)};
       }
       segment.template attend<height.value>(queries + first * layer_.dim, visible,
                                             partials + first * layer_.partial_size);

@@ -68,7 +68,8 @@ nb::tuple run(Program& program, nb::list from) {
                           sampler_name = PyUnicode_InternFromString("sampler"),
                           masks_name = PyUnicode_InternFromString("masks"),
                           guesses_name = PyUnicode_InternFromString("num_guesses"),
-                          slot_name = PyUnicode_InternFromString("slot");
+                          slot_name = PyUnicode_InternFromString("slot"),
+                          remembered_name = PyUnicode_InternFromString("first_remembered");
   std::deque<BorrowedInts> borrowed;
   std::vector<Span> spans;
   for (const nb::handle item : from) {
@@ -88,6 +89,7 @@ nb::tuple run(Program& program, nb::list from) {
     }
     span.guesses = nb::cast<int>(sequence.attr(guesses_name));
     span.slot = nb::cast<int>(sequence.attr(slot_name));
+    span.first_remembered = nb::cast<int>(sequence.attr(remembered_name));
     spans.push_back(std::move(span));
   }
   std::vector<Sampled> results;
@@ -179,7 +181,7 @@ void bind_program(nb::module_& m) {
       });
   nb::class_<Store>(m, "Store").def(nb::init<const CacheMemory*, int, size_t, Store::Type>());
   nb::class_<AttentionShape>(m, "AttentionShape")
-      .def(nb::init<int, int, int, int, float, std::vector<float>>());
+      .def(nb::init<int, int, int, int, float, std::vector<float>, int, bool, bool>());
   nb::enum_<Activation>(m, "Activation")
       .value("none", Activation::kNone)
       .value("gelu", Activation::kGelu)
@@ -217,6 +219,7 @@ void bind_program(nb::module_& m) {
       .def("encode", encode)
       .def("set_logits", &Program::set_logits)
       .def("run", run);
+  bind_draft(m, program);
   bind_latent(m, program);
   bind_recurrent(m, program);
   bind_sparse(m, program);

@@ -9,8 +9,8 @@ void bind_latent(nb::module_& m, nb::class_<Program>& program) {
   nb::class_<Entries>(m, "Entries").def(nb::init<Store, int, int, int>());
   nb::class_<Turning>(m, "Turning").def(nb::init<Tensor, int, bool>());
   nb::class_<LatentLayer>(m, "LatentLayer")
-      .def(nb::init<int, float, std::vector<float>, MaybeEntries, MaybeEntries>(), "heads"_a,
-           "scale"_a, "sinks"_a, "recent"_a.none(), "lasting"_a.none());
+      .def(nb::init<int, float, std::vector<float>, MaybeEntries, MaybeEntries, int>(), "heads"_a,
+           "scale"_a, "sinks"_a, "recent"_a.none(), "lasting"_a.none(), "first_key"_a);
   program.def("turn", recorder(turn_op))
       .def("by_head", recorder(by_head_op))
       .def("write_entries", recorder(write_entries_op), "x"_a, "norm"_a.none(), "turning"_a.none(),

@@ -19,6 +19,7 @@ struct LatentLayer {
   float scale;
   std::vector<float> sinks;  // one for each head, or none
   std::optional<Entries> recent, lasting;
+  int first_key = 0;
 };
 
 std::unique_ptr<Op> turn_op(Tensor x, int heads, Turning turning, bool backwards, Tensor out);

@@ -36,6 +36,7 @@ struct Part {
 struct Unit {
   int row, first_head, heads;
   int recent, count;  // of its entries
+  int first_lasting;  // where there is no selection
   int segment_length, segments;
 };
 
@@ -96,12 +97,16 @@ class LatentAttentionOp : public Op {
   Unit plan(const Step& step, int index) const {
     const int row = index / tiles_, head = index % tiles_ * kLanes;
     const int position = step.rows[row].position;
-    const int recent = layer_.recent ? std::min(position, layer_.recent->reach) + 1 : 0;
+    const int first_token = std::min(position, layer_.first_key);
+    const int recent =
+        layer_.recent ? std::min(position - first_token, layer_.recent->reach) + 1 : 0;
+    const int first = layer_.lasting ? first_token / layer_.lasting->every : 0;
     const int lasting = layer_.lasting ? layer_.lasting->complete_at(position) : 0;
-    const int count = recent + (selection_ ? std::min(lasting, selection_->width) : lasting);
+    const int count =
+        recent + (selection_ ? std::min(lasting, selection_->width) : lasting - first);
     const int length = std::max(kShortestSegment, round_up(ceil_div(count, kMostSegments), kRun));
     const int heads = std::min(kLanes, layer_.heads - head);
-    return {row, head, heads, recent, count, length, ceil_div(count, length)};
+    return {row, head, heads, recent, count, first, length, ceil_div(count, length)};
   }
 
   // As [channel][head].
@@ -123,7 +128,8 @@ class LatentAttentionOp : public Op {
   INLINE void read_entry(const Row& row, const Unit& unit, int item, float* to) const {
     int index = item - unit.recent;
     if (index < 0) return layer_.recent->read(*row.span, row.position + 1 + index, to);
-    if (selection_) index = read<int32_t>(selection_->row(unit.row) + index);
+    index =
+        selection_ ? read<int32_t>(selection_->row(unit.row) + index) : unit.first_lasting + index;
     layer_.lasting->read(*row.span, index, to);
   }
 

@@ -22,6 +22,8 @@ struct AttentionShape {
   int window;  // 0 for none
   float scale;
   std::vector<float> sinks;  // one for each head, or none
+  int first_key = 0;
+  bool sees_ahead = false, is_anchored = false;
 };
 
 struct Expert {

@@ -88,8 +88,14 @@ struct Paged : Attended {
     }
   }
 
-  int first_visible(int position) const {
-    return shape.window ? std::max(0, position + 1 - shape.window) : 0;
+  // The keys that a row sees. Neither bound falls from one row of a span to the next.
+  int first_visible(const Span& span, int position) const {
+    const int first = std::min(position, shape.first_key);
+    const int window_end = (shape.is_anchored ? span.start : position) + 1;
+    return shape.window ? std::max(first, window_end - shape.window) : first;
+  }
+  int end_visible(const Span& span, int position) const {
+    return shape.sees_ahead ? span.start + span.count : position + 1;
   }
 
   std::vector<Unit> plan(const Step& step, Part part, int most_queries = kQueriesPerUnit) const {
@@ -100,8 +106,9 @@ struct Paged : Attended {
       for (int head = 0; head < shape.kv_heads; ++head) {
         for (int done = first; done < end; done += rows_per_unit) {
           const int rows = std::min(rows_per_unit, end - done), position = span.start + done;
-          units.push_back({span.first_row + done, rows, head, first_visible(position) / kSegment,
-                           ceil_div(position + rows, kSegment)});
+          units.push_back({span.first_row + done, rows, head,
+                           first_visible(span, position) / kSegment,
+                           ceil_div(end_visible(span, position + rows - 1), kSegment)});
         }
       }
     }
@@ -143,7 +150,7 @@ struct Paged : Attended {
   INLINE Segment<T> segment_at(const Step& step, const Unit& unit, int index) const {
     const Row& row = step.rows[unit.first_row];
     const int first_page = index * kSegmentPages;
-    const int last_page = (row.position + unit.rows - 1) / kPage;
+    const int last_page = (end_visible(*row.span, row.position + unit.rows - 1) - 1) / kPage;
     return segment_of(std::min(kSegmentPages, last_page + 1 - first_page), [&](int p) {
       return keys_of(*row.span, std::min(first_page + p, last_page), unit.kv_head);
     });

@@ -14,6 +14,10 @@ void Program::check(const Span& span) const {
       sampler.prompt_length > known) {
     throw std::out_of_range("a span reaches outside its sequence");
   }
+  if (!logits_.data) {  // nothing is sampled, and ops check the tokens that they read
+    if (span.outputs) throw std::out_of_range("a pass with no logits has no output rows");
+    return;
+  }
   uint32_t highest = 0;
   for (const int32_t id : span.tokens) highest = std::max(highest, uint32_t(id));
   for (const int id : sampler.stop_token_ids) highest = std::max(highest, uint32_t(id));

@@ -14,7 +14,7 @@ class Program {
   void append(std::unique_ptr<Op> op) { ops_.push_back(std::move(op)); }
   void set_logits(Tensor logits) { logits_ = logits; }
 
-  // One result for each output row, in order.
+  // One result for each output row, in order. Without logits there may be none.
   std::vector<Sampled> run(std::vector<Span> spans);
 
   // An encoder's step. Nothing is sampled: the results stay in the last op's tensor.

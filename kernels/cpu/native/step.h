@@ -22,8 +22,9 @@ struct Span {
   const Sampler* sampler;               // null in an encoder
   std::span<const int32_t> masks = {};  // a grammar's, for the last positions, one after another
   int second_segment = INT_MAX;         // the position at which the second text of a pair begins
-  int guesses = 0;  // of its last positions. The next span may begin at any of them
-  int slot = 0;     // its sequence's, for ops that keep something of each that is running
+  int guesses = 0;           // of its last positions. The next span may begin at any of them
+  int slot = 0;              // its sequence's, for ops that keep something of each that is running
+  int first_remembered = 0;  // rings hold nothing of the positions before this
   int first_row = 0;
 };
 
