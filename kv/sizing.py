@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from greenroom.spec.block_layout import PAGE_TOKENS
 from greenroom.spec.cache_shape import CacheShape, shape_cache
 from greenroom.spec.errors import SetupError
+from greenroom.spec.head_config import HeadCheckpoint, HeadLimits
 from greenroom.spec.model_config import ModelConfig
-from greenroom.spec.options import BatchOptions, WorkerOptions
+from greenroom.spec.options import MOST_DRAFT_TOKENS, BatchOptions, WorkerOptions
 from greenroom.spec.sizes import format_size
 from greenroom.spec.sparse_plan import SparsePlan
 
@@ -40,13 +41,23 @@ def kv_bytes_per_token(config: ModelConfig, kv_dtype: str) -> int:
 
 def working_bytes(config: ModelConfig, batch: BatchOptions) -> int:
     """A generous bound on what a full step needs besides weights and KV."""
-    width = max(
+    logits = batch.max_output_rows * config.vocab_size
+    return 4 * (batch.max_num_batched_tokens * _row_width(config) + logits) + _PROCESS_BYTES
+
+
+def head_working_bytes(head: HeadCheckpoint, limits: HeadLimits, batch: BatchOptions) -> int:
+    """The same for what a head adds: its part of a step, its own passes, and the states that it keeps."""
+    config = head.weights.config
+    width = _row_width(config) + 2 * len(head.taps) * config.hidden_size
+    own_passes = limits.rows * (width + head.vocab_size + config.vocab_size)
+    states = limits.slots * (MOST_DRAFT_TOKENS + 1) * config.hidden_size
+    return 4 * (batch.max_num_batched_tokens * width + own_passes + states)
+
+
+def _row_width(config: ModelConfig) -> int:
+    return max(
         8 * config.hidden_size + 3 * config.intermediate_size,
         (8 * config.hidden_size + 3 * config.expert_size) * config.num_experts_per_tok,
-    )
-    return (
-        4 * (batch.max_num_batched_tokens * width + batch.max_output_rows * config.vocab_size)
-        + _PROCESS_BYTES
     )
 
 
@@ -78,9 +89,10 @@ def plan_cache(
     shape: CacheShape,
     weight_bytes: int,
     free: int,
+    head_working: int = 0,
 ) -> CachePlan:
     """For a cache in the machine's own memory."""
-    working = working_bytes(config, batch)
+    working = working_bytes(config, batch) + head_working
     budget = (
         f"{format_size(free)} free, less {format_size(weight_bytes)} of weights "
         f"and {format_size(working)} of working memory"

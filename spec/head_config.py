@@ -40,6 +40,7 @@ class HeadLimits(NamedTuple):
     positions: int  # that it then writes to
     chains: int  # sequences that it guesses for at once
     rows: int  # of its widest pass
+    slots: int  # sequences that the model runs at once
 
 
 class HeadCheckpoint(msgspec.Struct, frozen=True, kw_only=True):
@@ -82,7 +83,7 @@ class HeadCheckpoint(msgspec.Struct, frozen=True, kw_only=True):
         positions = self.switches.block_size if self.kind in ("dflash", "dspark") else guesses
         rows_each = 1 if self.kind in ("eagle3", "mtp") else positions
         chains = max(1, min(slots, _ROWS // rows_each))
-        return HeadLimits(guesses, positions, chains, chains * rows_each)
+        return HeadLimits(guesses, positions, chains, chains * rows_each, slots)
 
     def identity(self) -> tuple[Any, ...]:
         """With its weights, this decides what it leaves in a block."""

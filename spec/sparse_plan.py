@@ -77,9 +77,12 @@ def check_hisparse_device(options: WorkerOptions, is_gpu: bool) -> None:
         )
 
 
-def plan_sparsity(config: ModelConfig, options: WorkerOptions, block_size: int, kv_dtype: str) -> SparsePlan:
+def plan_sparsity(
+    config: ModelConfig, options: WorkerOptions, block_size: int, kv_dtype: str, head: tuple[Store, ...] = ()
+) -> SparsePlan:
+    """`head` has the stores of a drafting head, which share the blocks and stay dense."""
     check_sparse_options(options)
-    method, stores = options.sparse_attention, config.cache_stores
+    method, stores = options.sparse_attention, (*config.cache_stores, *head)
     changed = _changed_stores(config, method) if method else []
     run = _RUNS.get(method or "")
     bounds = {store.layer: bounds_store(store, run, kv_dtype) for store in changed if run}

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple, cast
 
 import msgspec
 
@@ -33,10 +34,11 @@ from greenroom.spec.block_layout import FLOAT_BYTES
 from greenroom.spec.checkpoint import Checkpoint
 from greenroom.spec.errors import SetupError
 from greenroom.spec.machine import free_memory, usable_cores
-from greenroom.spec.options import CPU_STEP_TOKENS, GPU_STEP_TOKENS, BatchOptions, WorkerOptions
+from greenroom.spec.options import CPU_STEP_TOKENS, GPU_STEP_TOKENS, BatchOptions, DraftOptions, WorkerOptions
 from greenroom.spec.sparse_plan import SparsePlan, check_hisparse_device, plan_sparsity
 from greenroom.transport.messages import CacheInfo
 from greenroom.workers.fallback import needs_transformers, start_transformers
+from greenroom.workers.heads.loader import HeadLoader, refuse_head
 from greenroom.workers.loading.loader import Loader
 from greenroom.workers.loading.weights import Weights
 from greenroom.workers.models import MODELS
@@ -47,23 +49,41 @@ from greenroom.workers.sparsified import sparsified
 log = logging.getLogger(__name__)
 
 
+class _Program(NamedTuple):
+    """A model that is yet to be loaded, with any head."""
+
+    weight_bytes: int
+    load: Callable[[], Forward]
+    compile: Callable[[Forward, Capacity], Executor]
+
+
 def start_runner(
-    checkpoint: Checkpoint, options: WorkerOptions, batch: BatchOptions, backend: Backend | None = None
+    checkpoint: Checkpoint,
+    options: WorkerOptions,
+    batch: BatchOptions,
+    backend: Backend | None = None,
+    draft: DraftOptions | None = None,
 ) -> tuple[Runner, CacheInfo]:
     if needs_transformers(checkpoint, options):
         _refuse_sparsity(options, "the transformers back end")
+        if draft and draft.head:
+            raise refuse_head("The transformers back end")
         return start_transformers(checkpoint, options, batch)
     began, config = time.perf_counter(), checkpoint.config
     max_length = wanted_length(config, options)
     backend, loader, batch = _open(checkpoint, options, batch, backend)
     kv_dtype = _kv_dtype(options, backend, loader)
     check_hisparse_device(options, isinstance(backend, DeviceBackend))
-    sparse = plan_sparsity(config, options, batch.block_size, kv_dtype)
+    head = HeadLoader(checkpoint, draft, options, batch, backend) if draft and draft.head else None
+    sparse = plan_sparsity(config, options, batch.block_size, kv_dtype, head.stores if head else ())
     _log_sparsity(sparse)
 
     def build(weights: Weights) -> Forward:
-        return sparsified(MODELS[config.family](config, weights), sparse)
+        model = MODELS[config.family](config, weights)
+        return sparsified(head.attach(model) if head else model, sparse)
 
+    weight_bytes = loader.weight_bytes + (head.weight_bytes if head else 0)
+    program = _Program(weight_bytes, partial(loader.load, build), head.compile if head else backend.compile)
     rows = (batch.max_num_batched_tokens, batch.max_output_rows)
     shape = sparse.shape
     capacity = Capacity(
@@ -82,13 +102,15 @@ def start_runner(
         fit = partial(fit_cache, config, options, batch, shape)
         if sparse.host_stores:
             fit = partial(fit_split_cache, config, options, batch, sparse, free_memory())
-        executor, plan = _start_on_device(backend, loader, build, capacity, options, fit)
+        executor, plan = _start_on_device(backend, program, capacity, options, fit)
         runner: Runner = OverlappingRunner(backend, executor, len(shape.groups))
     else:
-        plan = plan_cache(config, options, batch, shape, loader.weight_bytes, free_memory())
+        plan = plan_cache(
+            config, options, batch, shape, weight_bytes, free_memory(), head.working_bytes if head else 0
+        )
         _log_lines(plan.explanation)
         capacity = replace(capacity, num_blocks=plan.num_blocks)
-        runner = Runner(backend, backend.compile(loader.load(build), capacity), len(shape.groups))
+        runner = Runner(backend, program.compile(program.load(), capacity), len(shape.groups))
 
     numerics = f"{loader.numerics}/kv-{kv_dtype}{sparse.numerics}"
     _log_loaded(loader, began, numerics)
@@ -98,7 +120,7 @@ def start_runner(
         plan.num_blocks, shape.block_size, kv_dtype, plan.max_model_len, key, rows[0], in_flight
     )
     weights_key = identity_key(loader.digest, config.identity(), checkpoint.quantization)
-    return runner, msgspec.structs.replace(
+    cache = msgspec.structs.replace(
         cache,
         weights_key=weights_key,
         numerics=numerics,
@@ -106,6 +128,9 @@ def start_runner(
         has_sparse_answers=bool(sparse.bounds),
         voters=sparse.voters,
     )
+    if head:
+        runner.head, cache = head.head, head.describe(cache)
+    return runner, cache
 
 
 def start_encoder(
@@ -123,17 +148,19 @@ def start_encoder(
             "Lower it, or leave it out.",
         )
     backend, loader, batch = _open(checkpoint, options, batch, backend)
-    build = partial(Bert, config, encoder)
+    program = _Program(
+        loader.weight_bytes, partial(loader.load, partial(Bert, config, encoder)), backend.compile
+    )
     max_rows = max(batch.max_num_batched_tokens, max_model_len)  # a sequence cannot be split over steps
     capacity = Capacity(max_rows, min(batch.max_num_seqs, max_rows), activation_dtype=loader.activation_dtype)
 
     executor: Executor
     if isinstance(backend, DeviceBackend):
         no_cache = CachePlan(0, max_model_len, [])
-        executor, _ = _start_on_device(backend, loader, build, capacity, options, lambda room: no_cache)
+        executor, _ = _start_on_device(backend, program, capacity, options, lambda room: no_cache)
     else:
         check_encoder_memory(config, max_rows, loader.weight_bytes, free_memory())
-        executor = backend.compile(loader.load(build), capacity)
+        executor = program.compile(program.load(), capacity)
 
     log.info("Encoder: inputs of up to %d tokens, pooling %r", max_model_len, encoder.pooling)
     _log_loaded(loader, began, loader.numerics)
@@ -185,8 +212,7 @@ def _kv_dtype(options: WorkerOptions, backend: Backend, loader: Loader) -> str:
 
 def _start_on_device(
     backend: DeviceBackend,
-    loader: Loader,
-    build: Callable[[Weights], Forward],
+    program: _Program,
     capacity: Capacity,
     options: WorkerOptions,
     fit: Callable[[Room], CachePlan],
@@ -194,10 +220,10 @@ def _start_on_device(
     """Everything else is allocated and measured first, so the cache's size rests on no estimate."""
     with backend.starting():
         budget = Budget(options, backend.memory())
-        budget.check_weights(loader.weight_bytes)
-        model = loader.load(build)
+        budget.check_weights(program.weight_bytes)
+        model = program.load()
         loaded = backend.memory()
-        executor = backend.compile(model, capacity)
+        executor = cast(DeviceExecutor, program.compile(model, capacity))
         compiled = backend.memory()
         plan = fit(budget.count(loaded, compiled, executor.num_graphs))
         if plan.num_blocks:

@@ -5,19 +5,22 @@ from functools import cached_property
 import numpy as np
 
 from greenroom.actors.scheduler.scheduler import Scheduler
-from greenroom.cli.hub import find_checkpoint
-from greenroom.spec.options import BatchOptions, WorkerOptions
+from greenroom.cli.hub import find_checkpoint, find_drafter
+from greenroom.spec.options import BatchOptions, DraftOptions, WorkerOptions
 from greenroom.workers.grammar_compiler import GrammarCompiler
 from greenroom.workers.lone_sequence import LoneSequence
 from greenroom.workers.startup import start_runner
 
 
 class Engine:
-    def __init__(self, path, batch=None, backend_object=None, **options):
+    def __init__(self, path, batch=None, backend_object=None, draft=None, **options):
+        """`draft` is DraftOptions, or a head's folder, or "mtp"."""
         self.batch = batch or BatchOptions()
         worker = WorkerOptions(**{"kv_cache_bytes": 64 << 20, "threads": 2} | options)
         self.checkpoint = find_checkpoint(str(path))
-        self.runner, self.cache = start_runner(self.checkpoint, worker, self.batch, backend_object)
+        if draft is not None and not isinstance(draft, DraftOptions):
+            draft = DraftOptions(head=find_drafter(str(draft), self.checkpoint))
+        self.runner, self.cache = start_runner(self.checkpoint, worker, self.batch, backend_object, draft)
         self.scheduler = Scheduler(self.batch, self.cache)
         self.steps, self.overlapped_steps, self._in_flight = [], 0, 0
 

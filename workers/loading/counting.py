@@ -51,7 +51,9 @@ class CountingWeights(Weights):
         self._exact.add(name)
         self._read(name, (outputs, inputs))
 
-    def slices(self, name: str, shape: tuple[int, ...], indices: list[Any]) -> list[Matrix]:
+    def slices(
+        self, name: str, shape: tuple[int, ...], indices: list[Any], bias: Array | None = None
+    ) -> list[Matrix]:
         self._read(name, shape)
         return [None] * len(indices)
 

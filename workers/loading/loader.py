@@ -3,8 +3,9 @@
 import logging
 import threading
 from collections.abc import Callable
+from typing import TypeVar
 
-from greenroom.kernels.backend import Backend, DeviceBackend, Forward, Packer
+from greenroom.kernels.backend import Backend, DeviceBackend, Packer
 from greenroom.spec.block_layout import FLOAT_BYTES
 from greenroom.spec.checkpoint import Checkpoint
 from greenroom.spec.options import WorkerOptions
@@ -15,6 +16,7 @@ from greenroom.workers.loading.sources import open_source
 from greenroom.workers.loading.weights import Weights
 
 log = logging.getLogger(__name__)
+Model = TypeVar("Model")
 
 
 class Loader:
@@ -39,7 +41,7 @@ class Loader:
         if on_gpu:
             self.numerics += f"/{self.activation_dtype}"
 
-    def load(self, build: Callable[[Weights], Forward]) -> Forward:
+    def load(self, build: Callable[[Weights], Model]) -> Model:
         options, backend = self._options, self._backend
         path, kept = None, None
         if options.weight_cache != "off" and isinstance(backend, Packer):

@@ -22,6 +22,12 @@ class TensorSource(Protocol):
         """How many weights there are in each format, of those that the model loads."""
 
 
+def stored_name(source: TensorSource, name: str) -> str:
+    """A checkpoint that also reads images keeps its text model under a longer name."""
+    names = (name, f"language_model.{name}", name.replace("model.", "model.language_model.", 1))
+    return next((each for each in names if each in source), name)
+
+
 class Weights:
     """`packed` may hold matrices from an earlier start, and gains those that are packed now."""
 
@@ -36,7 +42,7 @@ class Weights:
         self._packed = packed
 
     def __contains__(self, name: str) -> bool:
-        return self._stored_name(name) in self._source
+        return stored_name(self._source, name) in self._source
 
     def array(self, name: str, shape: tuple[int, ...]) -> Array:
         """In 32-bit floats, for a model to rearrange and give to `as_vector` or `derived`."""
@@ -65,14 +71,19 @@ class Weights:
         """A matrix that is never quantised, for small ones that decide much, as a router does."""
         return self._place(name, lambda: self._read(name, (outputs, inputs)), bias)
 
-    def slices(self, name: str, shape: tuple[int, ...], indices: list[Any]) -> list[Matrix]:
+    def slices(
+        self, name: str, shape: tuple[int, ...], indices: list[Any], bias: Array | None = None
+    ) -> list[Matrix]:
         """Matrices that the checkpoint stacks in one tensor."""
         stack = cache(lambda: self._read(name, shape))
 
         def load(index: Any) -> Weight:
             return self._convert(stack().select(index))
 
-        return [self._place(f"{name}[{index}]", partial(load, index)) for index in indices]
+        return [
+            self._place(f"{name}[{index}]", partial(load, index), None if bias is None else bias[index])
+            for index in indices
+        ]
 
     def derived(
         self, name: str, shape: tuple[int, ...], parts: dict[str, Callable[[Array], Array]]
@@ -87,11 +98,6 @@ class Weights:
 
         return [self._place(f"{name}:{label}", partial(load, make)) for label, make in parts.items()]
 
-    def _stored_name(self, name: str) -> str:
-        """A checkpoint that also reads images keeps its text model under a longer name."""
-        names = (name, f"language_model.{name}", name.replace("model.", "model.language_model.", 1))
-        return next((each for each in names if each in self._source), name)
-
     def _place(self, key: str, load: Callable[[], Weight], bias: Array | None = None) -> Matrix:
         if self._packer is None:
             return self._backend.matrix(load(), bias)
@@ -103,7 +109,7 @@ class Weights:
         cure = "Check that the weights and the configuration belong to the same model."
         if name not in self:
             raise SetupError(f"The checkpoint lacks the tensor {name}.", cure)
-        weight = self._source.read(self._stored_name(name))
+        weight = self._source.read(stored_name(self._source, name))
         if weight.shape != shape:
             raise SetupError(f"The tensor {name} has the shape {weight.shape}, not {shape}.", cure)
         return weight

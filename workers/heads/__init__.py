@@ -1,0 +1,1 @@
+"""Drafting heads: a few layers that guess further tokens from the model's own hidden states."""
