@@ -1,7 +1,7 @@
 """DFlash: one pass over a block, the newest token and then masks, makes all of a round's guesses.
 
 Every layer attends to keys and values that come straight from the model's states, and to the block's own.
-A second, small pass picks the tokens. It runs at the positions before theirs, where the sampler has their noise.
+A second pass picks the tokens. It runs at the positions before theirs, where the sampler has their noise.
 """
 
 from greenroom.kernels.draft_ops import Pass, Ring
