@@ -22,7 +22,11 @@ from speculators.proposals.greedy import GreedyTokenProposalConfig  # noqa: E402
 
 MASK_TOKEN = 7
 LAYERS = {"intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
-SLIDING = {"use_sliding_window": True, "sliding_window": 11, "layer_types": ["sliding_attention", "full_attention"]}
+SLIDING = {
+    "use_sliding_window": True,
+    "sliding_window": 11,
+    "layer_types": ["sliding_attention", "full_attention"],
+}
 
 
 def _randomise(module):
@@ -42,7 +46,9 @@ def _states(target, tokens, taps):
 
 def _layers(target, model_type="llama", **shape):
     sizes = {name: getattr(target.config, name) for name in ("vocab_size", "hidden_size")}
-    config = transformers.AutoConfig.for_model(model_type, **LAYERS | sizes | {"num_hidden_layers": 1} | shape)
+    config = transformers.AutoConfig.for_model(
+        model_type, **LAYERS | sizes | {"num_hidden_layers": 1} | shape
+    )
     config._attn_implementation = "eager"
     return config
 
@@ -58,7 +64,9 @@ def _write(folder, target, kind, layers, own=(), absent=(), guesses=5, **switche
     )
     vocab_size, model = target.config.vocab_size, speculators.SpeculatorModel.registry[kind]
     switches = switches if kind == "mtp" else {"draft_vocab_size": vocab_size} | switches
-    head = _randomise(model(model.config_class(transformer_layer_config=layers, speculators_config=about, **switches)))
+    head = _randomise(
+        model(model.config_class(transformer_layer_config=layers, speculators_config=about, **switches))
+    )
     if head.use_draft_vocab:
         chosen = torch.randperm(vocab_size)[: head.draft_vocab_size].sort().values
         marks = torch.zeros(vocab_size, dtype=torch.bool).index_fill(0, chosen, True)
@@ -133,16 +141,23 @@ def write_peagle(folder, target, taps=(1, 2), layers=None, **switches):
 
 def write_dflash(folder, target, kind="dflash", taps=(1, 2), layers=None, **switches):
     """Also DSpark."""
-    switches = {"block_size": 6} | switches | {"aux_hidden_state_layer_ids": list(taps), "mask_token_id": MASK_TOKEN}
+    switches = (
+        {"block_size": 6} | switches | {"aux_hidden_state_layer_ids": list(taps), "mask_token_id": MASK_TOKEN}
+    )
     layers = _layers(target, **{"model_type": "qwen3", "num_hidden_layers": 2} | (layers or {}))
-    head, core = _write(folder, target, kind, layers, **switches), {"dflash": dflash, "dspark": dspark}[kind].core
+    head, core = (
+        _write(folder, target, kind, layers, **switches),
+        {"dflash": dflash, "dspark": dspark}[kind].core,
+    )
 
     def oracle(known, guesses):
         tokens = known + guesses + [0] * head.block_size
         states, ids = _states(target, tokens, taps), torch.tensor([tokens])
         is_anchor = torch.arange(len(tokens))[None] == len(known) - 1
         with patch.object(core, "compute_metrics", return_value=(0, {})) as metrics:
-            head(states, ids, is_anchor, states[..., : head.hidden_size], torch.zeros_like(ids), max_anchors=1)
+            head(
+                states, ids, is_anchor, states[..., : head.hidden_size], torch.zeros_like(ids), max_anchors=1
+            )
         first = 0 if head.config.sample_from_anchor else 1
         rows, (logits, _, log_odds, *_) = slice(first, first + len(guesses)), metrics.call_args.args
         is_confident = kind == "dspark" and log_odds is not None
@@ -167,7 +182,9 @@ def write_transformers_dflash(folder, target):
         )
         ids = torch.tensor([known])
         given = {"position_ids": torch.arange(len(known))[None], "attention_mask": torch.ones_like(ids)}
-        _, logits = drafter.get_candidates(ids, given, target(ids[:, :-1], output_hidden_states=True), False, 0)
+        _, logits = drafter.get_candidates(
+            ids, given, target(ids[:, :-1], output_hidden_states=True), False, 0
+        )
         return logits[0, : len(guesses)].numpy(), None
 
     return oracle
@@ -190,12 +207,16 @@ def _stepping_oracle(target, layer, is_normed):
 
 def _add_tensors(folder, tensors):
     file = folder / "model.safetensors"
-    save_file({name: each.clone() for name, each in (load_file(file) | tensors).items()}, file, {"format": "pt"})
+    save_file(
+        {name: each.clone() for name, each in (load_file(file) | tensors).items()}, file, {"format": "pt"}
+    )
 
 
 def write_qwen_mtp(folder, target, is_own=False):
     """With `is_own`, it is added to the model in the folder, under the names that Qwen publishes."""
-    head = _write(folder / "head" if is_own else folder, target, "mtp", copy.deepcopy(target.config), guesses=1)
+    head = _write(
+        folder / "head" if is_own else folder, target, "mtp", copy.deepcopy(target.config), guesses=1
+    )
     if is_own:
         renames = [*converter.MTP_EXACT_REMAP.items(), *converter.MTP_PREFIX_REMAP]
         state = head.mtp_layers.state_dict(prefix="mtp_layers.")

@@ -28,7 +28,10 @@ QWEN = {"model_type": "qwen3", "num_hidden_layers": 2}
 dspark = partial(write_dflash, kind="dspark", markov_rank=24)
 HEADS = {
     "eagle3": ("llama", partial(write_eagle3, taps=(0, 1, 2), absent=["embed_tokens"], **SMALL)),
-    "eagle3.1": ("llama", partial(write_eagle3, taps=(3, 1), fc_norm=True, norm_output=True, layers=QWEN | SLIDING)),
+    "eagle3.1": (
+        "llama",
+        partial(write_eagle3, taps=(3, 1), fc_norm=True, norm_output=True, layers=QWEN | SLIDING),
+    ),
     "eagle3 with its own tables": (
         "gemma3",
         partial(
@@ -39,17 +42,25 @@ HEADS = {
             layers={"attention_bias": True, "mlp_bias": True, "num_hidden_layers": 3},
         ),
     ),
-    "peagle": ("llama", partial(write_peagle, own=["embed_tokens"], fc_norm=True, layers=QWEN | SLIDING, **SMALL)),
+    "peagle": (
+        "llama",
+        partial(write_peagle, own=["embed_tokens"], fc_norm=True, layers=QWEN | SLIDING, **SMALL),
+    ),
     "dflash": ("llama", partial(write_dflash, layers=SLIDING)),
     "dflash from its anchor": (
         "qwen3_5",
-        partial(write_dflash, sample_from_anchor=True, sliding_window_non_causal=True, layers=SLIDING, **SMALL),
+        partial(
+            write_dflash, sample_from_anchor=True, sliding_window_non_causal=True, layers=SLIDING, **SMALL
+        ),
     ),
     "dflash of transformers": ("llama", tiny_heads.write_transformers_dflash),
     "dspark": ("llama", partial(dspark, **SMALL)),
     "dspark gated": ("llama", partial(dspark, markov_head_type="gated", confidence_head_with_markov=False)),
     "dspark rnn": ("llama", partial(dspark, markov_head_type="rnn", enable_confidence_head=False)),
-    "dspark rnn after its anchor": ("llama", partial(dspark, markov_head_type="rnn", sample_from_anchor=False)),
+    "dspark rnn after its anchor": (
+        "llama",
+        partial(dspark, markov_head_type="rnn", sample_from_anchor=False),
+    ),
     "dspark without a bias": ("llama", partial(dspark, markov_rank=0, confidence_head_with_markov=False)),
     "mtp of speculators": ("qwen3", write_qwen_mtp),
     "own qwen3_5": ("qwen3_5", partial(write_qwen_mtp, is_own=True)),
@@ -82,12 +93,16 @@ def written(tmp_path_factory):
 
 
 def start(folder, draft, **options):
-    return Engine(folder, BATCH, draft=draft, threads=1, kv_cache_bytes=8 << 20, weight_cache="off", **options)
+    return Engine(
+        folder, BATCH, draft=draft, threads=1, kv_cache_bytes=8 << 20, weight_cache="off", **options
+    )
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
 @pytest.mark.parametrize("name", HEADS)
-def test_a_head_guesses_as_its_reference_does_with_the_sequences_noise(written, name, backend, record_property):
+def test_a_head_guesses_as_its_reference_does_with_the_sequences_noise(
+    written, name, backend, record_property
+):
     folder, draft, oracle = written(name)
     engine = start(folder, draft, backend=backend)
     rounds = Rounds(engine, PROMPTS)
@@ -100,10 +115,14 @@ def test_a_head_guesses_as_its_reference_does_with_the_sequences_noise(written, 
         expected, chances = oracle(known, tokens)
         np.testing.assert_allclose(own, expected, atol=2e-4)
         worst = max(worst, np.abs(np.nan_to_num(own) - np.nan_to_num(expected)).max())
-        assert [guess.chance for guess in chain.guesses] == pytest.approx(chances or [None] * chain.most, abs=1e-4)
+        assert [guess.chance for guess in chain.guesses] == pytest.approx(
+            chances or [None] * chain.most, abs=1e-4
+        )
         for position, (guess, row) in enumerate(zip(chain.guesses, expected, strict=True), len(known)):
             assert guess.token == (row + gumbel_noise(noise_key(seed, 0), position, VOCAB_SIZE)).argmax()
-            assert guess.scores.logprob == pytest.approx(row[guess.token] - np.logaddexp.reduce(row), abs=1e-3)
+            assert guess.scores.logprob == pytest.approx(
+                row[guess.token] - np.logaddexp.reduce(row), abs=1e-3
+            )
     record_property("largest logit difference", float(worst))
 
 
