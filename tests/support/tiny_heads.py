@@ -238,6 +238,7 @@ def write_deepseek_mtp(folder, target):
 
     config, name = target.config, f"model.layers.{target.config.num_hidden_layers}."
     config.name_or_path, config.num_mtp_layers, config.mtp_mlp_layer_types = str(folder), 1, ["sparse"]
+    config.dtype = torch.float32  # saving left its name
     config.mtp_layer_types = (getattr(config, "layer_types", None) or [None])[:1]
     layer = _randomise(MtpModel(target, 1).layers[0])
     layer.mtp_block.mlp.gate.e_score_correction_bias.normal_(0, 0.2)

@@ -33,7 +33,7 @@ HEADS = {
         partial(write_eagle3, taps=(3, 1), fc_norm=True, norm_output=True, layers=QWEN | SLIDING),
     ),
     "eagle3 with its own tables": (
-        "gemma3",
+        "gemma3_text",
         partial(
             write_eagle3,
             own=["embed_tokens", "lm_head"],
@@ -153,6 +153,6 @@ def test_a_head_writes_nothing_beyond_a_chains_room(written, name):
     rounds = Rounds(engine, [PROMPTS[1][:31]])  # two positions are left in its second block
     later = list(rounds.states[0].block_tables[0][2:])
     (chain,), _, _ = rounds.guess([2], room=2)
-    contents = np.ones((len(later), engine.runner.executor.block_layout.block_bytes), np.uint8)
+    contents = np.ones((len(later), engine.runner.executor.block_layout.size), np.uint8)
     engine.runner.executor.export_blocks(later, list(contents))
     assert len(chain.guesses) == 2 and not contents.any()

@@ -99,8 +99,10 @@ class DSpark(DFlash):
         for chain in chains:
             chain.state.first_remembered = chain.num_known - 1 - self.offset
         if self.offset:  # that row is the pick of the position before, and its token is the newest
-            spans = [(replace(c.state, tokens=c.state.tokens[1:]), c.num_known - 2, 1, 0) for c in chains]
-            self.executors[1].run(spans)
+            states = [replace(c.state, tokens=c.state.tokens[:]) for c in chains]
+            for state in states:
+                state.tokens[-2] = state.tokens[-1]
+            self.executors[1].run([(state, len(state.tokens) - 2, 1, 0) for state in states])
 
 
 def _sigmoid(x: float) -> float:

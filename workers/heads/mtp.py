@@ -5,17 +5,18 @@ from greenroom.spec.head_config import HeadCheckpoint, HeadLimits
 from greenroom.workers.heads.attention import GatedWriter, LatentWriter, PlainWriter, Writer
 from greenroom.workers.heads.stepping import FIRST_KEY, SteppingHead
 from greenroom.workers.loading.weights import Weights
-from greenroom.workers.models import deepseek, qwen3_5
+from greenroom.workers.models.deepseek import feed_forward as deepseek_feed_forward
+from greenroom.workers.models.qwen3_5 import feed_forward as qwen_feed_forward
 from greenroom.workers.models.llama import Block, Llama, Mlp, RmsNorm
 
 
 def _blocks(checkpoint: HeadCheckpoint, weights: Weights) -> tuple[Writer, Block]:
     layer = (checkpoint.weights.config, weights, checkpoint.first_layer)
     if checkpoint.is_latent:
-        return LatentWriter(*layer, first_key=FIRST_KEY), deepseek.feed_forward(*layer)
+        return LatentWriter(*layer, first_key=FIRST_KEY), deepseek_feed_forward(*layer)
     if checkpoint.weights.config.family == "qwen3":
         return PlainWriter(*layer, first_key=FIRST_KEY), Mlp(*layer)
-    return GatedWriter(*layer, first_key=FIRST_KEY), qwen3_5.feed_forward(*layer)
+    return GatedWriter(*layer, first_key=FIRST_KEY), qwen_feed_forward(*layer)
 
 
 class Mtp(SteppingHead):
