@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,12 @@ from support.checkpoints import SMOL, write_checkpoint
 # Unless a card is named, no test uses one: Triton's interpreter stands in. This must precede its import.
 if not os.environ.get("GREENROOM_TEST_DEVICE"):
     os.environ |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+
+# Hundreds of processes start, and each would compile every module anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+# The libraries' idle threads would spin on the core that the other half of the tests needs.
+os.environ |= {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_NUM_THREADS": "1"}
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
