@@ -3,6 +3,8 @@
 import argparse
 
 from greenroom.actors.topologies import find_topology
+from greenroom.cli.draft_flags import check_draft_flags, check_drafter
+from greenroom.cli.drafter_shares import is_apart
 from greenroom.cli.gateway_flags import access_options, queue_limits, telemetry
 from greenroom.cli.kv_flags import check_kv_flags, check_tiers, tier_options
 from greenroom.cli.routing_flags import check_routing_flags
@@ -10,7 +12,7 @@ from greenroom.cli.served_models import model_flags, served_model
 from greenroom.cli.worker_shares import share_out
 from greenroom.spec.errors import SetupError, suggest
 from greenroom.spec.machine import allowed_cpus, free_memory
-from greenroom.spec.options import Deployment
+from greenroom.spec.options import Deployment, ServedModel
 from greenroom.spec.topology import MODEL_KINDS, Topology
 
 _RAM_TIER_SHARE = 0.25  # of the free memory. The engines' caches take half
@@ -43,15 +45,19 @@ class DeploymentPlan:
         for name, flags in self._flags.items():
             models[name] = model = served_model(flags, _needs_generation(topology, name))
             topology = topology.placing(name, model.checkpoint.task == "generate")
+            _check_drafters(topology, name, model, self._node)
             if model.tiers.any and not topology.serving(name, "offloader"):
                 topology = topology.with_offloader(name, self._node)
+        workers = share_out(topology, models, self._node)
+        drafters = (name for name in workers if topology.actors[name].kind == "drafter")
         return Deployment(
             topology=topology,
             models=models,
             access=self._access,
             limits=self._limits,
             telemetry=self._telemetry,
-            workers=share_out(topology, models, self._node),
+            workers=workers,
+            drafters_apart=tuple(name for name in drafters if is_apart(topology, name, workers)),
             node=self._node,
             link_key_file=self._link_key_file,
         )
@@ -103,20 +109,26 @@ def _check_cores(topology: Topology, node: str) -> None:
 
 
 def _check_placement(flags: argparse.Namespace, topology: Topology, model: str, node: str) -> None:
-    placed = topology.placing(model, True)
-    if (
-        flags.speculative == "suffix"
-        and placed.serving(model, "worker")
-        and not placed.serving(model, "drafter")
-    ):
-        raise SetupError(
-            "--speculative suffix needs a drafter.", "Add an actor of that kind to the topology."
-        )
+    check_draft_flags(flags, topology, model)
     for worker in topology.on_node(node, model, "worker"):
         if (device := topology.host_of(worker).device) and flags.device not in (None, device):
             raise SetupError(
                 f"{flags.model} is given the device {flags.device}, but its worker's host has {device}.",
                 "Name it in one place.",
+            )
+
+
+def _check_drafters(topology: Topology, name: str, model: ServedModel, node: str) -> None:
+    if model.draft.model:
+        check_drafter(topology, name, "A draft model")
+        return
+    for drafter in topology.on_node(node, name, "drafter"):
+        host = topology.actors[drafter].host
+        has_worker = any(topology.actors[actor].kind == "worker" for actor in topology.actors_on(host))
+        if topology.hosts[host].device not in (None, "cpu") and not has_worker:
+            raise SetupError(
+                f"Host {host!r} has a GPU, but its drafter has no model to run there.",
+                "Name a small model with --draft-model, or remove the host's `device` key.",
             )
 
 

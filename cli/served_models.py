@@ -7,6 +7,7 @@ import argparse
 from pathlib import Path
 from typing import Any, NoReturn
 
+from greenroom.cli.draft_flags import DRAFT_FLAGS, add_draft_arguments, draft_options
 from greenroom.cli.flags import add_loading_arguments, flag_name, integer, worker_options
 from greenroom.cli.hub import find_checkpoint
 from greenroom.cli.kv_flags import (
@@ -24,7 +25,6 @@ from greenroom.spec.errors import SetupError
 from greenroom.spec.options import (
     CPU_STEP_TOKENS,
     GPU_STEP_TOKENS,
-    SPECULATION_MODES,
     BatchOptions,
     ChatOptions,
     ServedModel,
@@ -42,6 +42,7 @@ _FOR_GENERATION = (
     "kv_cache_dtype",
     "kv_cache_size",
     "block_size",
+    *DRAFT_FLAGS,
     *KV_FLAGS,
     *HANDOFF_FLAGS,
 )
@@ -78,12 +79,7 @@ def add_served_model_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"the most tokens in a step (default: {CPU_STEP_TOKENS}, or {GPU_STEP_TOKENS} on a GPU)",
     )
     add("--enable-prefix-caching", action=argparse.BooleanOptionalAction, default=True, help="on by default")
-    add(
-        "--speculative",
-        choices=SPECULATION_MODES,
-        default="auto",
-        help="auto: suffix decoding, if the topology has a drafter (default: %(default)s)",
-    )
+    add_draft_arguments(parser)
     add_kv_arguments(parser)
     add_routing_arguments(parser)
 
@@ -114,7 +110,7 @@ class _TableParser(argparse.ArgumentParser):
             elif key != "path":
                 if isinstance(value, bool | list | dict):
                     raise SetupError(f"`{key}` must be a string or a number.", "Correct that key.")
-                if key == "chat_template":
+                if key in ("chat_template", "draft_model"):
                     value = _beside(folder, str(value))
                 elif key == "kv_disk_dir" and value:
                     value = folder / disk_folder(str(value))
@@ -194,6 +190,7 @@ def served_model(flags: argparse.Namespace, for_generation: str | None) -> Serve
             auto_tool_choice=flags.enable_auto_tool_choice,
         ),
         speculative=flags.speculative,
+        draft=draft_options(flags, checkpoint),
         batch=BatchOptions(**{name: getattr(flags, name) for name in BatchOptions.__struct_fields__}),
         worker=worker_options(flags),
         tiers=tier_options(flags),

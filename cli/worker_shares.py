@@ -1,29 +1,52 @@
 """Each worker's device, and its share of the cores and memory of a machine that several use."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 
 from msgspec.structs import replace
 
-from greenroom.spec.machine import allowed_cpus, may_have_gpu, usable_cores
-from greenroom.spec.options import ServedModel, WorkerOptions
+from greenroom.cli.drafter_shares import drafter_options, drafter_weight
+from greenroom.spec.machine import allowed_cpus, usable_cores
+from greenroom.spec.options import ServedModel, WorkerOptions, likely_device
 from greenroom.spec.topology import Topology
 
 
 def share_out(topology: Topology, models: dict[str, ServedModel], node: str) -> dict[str, WorkerOptions]:
-    """For the workers of this node."""
-    workers: dict[str, WorkerOptions] = {}
-    generating: list[str] = []
+    """For the workers of this node, and its drafters that have a model."""
+    runners: dict[str, WorkerOptions] = {}
+    claims: dict[str, float] = {}  # on memory for a cache
     for name, model in models.items():
         everywhere = _on_devices(topology, name, model.worker)
         here = {worker: everywhere[worker] for worker in topology.on_node(node, name, "worker")}
         # Models may well be busy in turn, but one model's engines are there to be busy together.
-        workers |= here | _divide_cores(topology, here)
+        runners |= here | _divide_cores(topology, here)
         if model.checkpoint.task == "generate":
-            generating += here
-    sharers = Counter(_likely_device(workers[name]) for name in generating)
-    return workers | {
-        name: replace(workers[name], memory_share=1 / sharers[_likely_device(workers[name])])
-        for name in generating
+            claims |= dict.fromkeys(here, 1.0)
+        for drafter in topology.on_node(node, name, "drafter") if model.draft.model else ():
+            worker = topology.peer(drafter, "worker")
+            runners[drafter] = drafter_options(topology, drafter, model, (everywhere | runners)[worker])
+            claims[drafter] = drafter_weight(model)
+            if worker in runners:
+                runners |= _divide_budget(runners, worker, drafter, claims[drafter])
+    totals: dict[str, float] = defaultdict(float)
+    for name, claim in claims.items():
+        totals[likely_device(runners[name])] += claim
+    return runners | {
+        name: replace(runners[name], memory_share=claim / totals[likely_device(runners[name])])
+        for name, claim in claims.items()
+    }
+
+
+def _divide_budget(
+    runners: dict[str, WorkerOptions], worker: str, drafter: str, claim: float
+) -> dict[str, WorkerOptions]:
+    """--gpu-memory-utilization is for everything that an engine has on a card."""
+    share, device = runners[worker].gpu_memory_utilization, likely_device(runners[drafter])
+    if share is None or device == "cpu":
+        return {}
+    parts = {worker: 1.0, drafter: claim} if device == likely_device(runners[worker]) else {drafter: 1.0}
+    return {
+        name: replace(runners[name], gpu_memory_utilization=share * part / sum(parts.values()))
+        for name, part in parts.items()
     }
 
 
@@ -47,7 +70,7 @@ def _divide_cores(topology: Topology, workers: dict[str, WorkerOptions]) -> dict
     """Those with the same `cores` divide them, and those with none divide what is left."""
     groups: dict[frozenset[int], list[str]] = defaultdict(list)
     for name, worker in workers.items():
-        if worker.threads is None and _likely_device(worker) == "cpu":
+        if worker.threads is None and likely_device(worker) == "cpu":
             groups[frozenset(topology.host_of(name).cores or ())].append(name)
     left = allowed_cpus().difference(*groups)
     divided = {}
@@ -56,8 +79,3 @@ def _divide_cores(topology: Topology, workers: dict[str, WorkerOptions]) -> dict
         for rank, name in enumerate(names):
             divided[name] = replace(workers[name], threads=max(1, len(range(rank, count, len(names)))))
     return divided
-
-
-def _likely_device(worker: WorkerOptions) -> str:
-    takes_gpu = worker.backend in (None, "triton", "transformers")
-    return worker.device or ("cuda:0" if takes_gpu and may_have_gpu() else "cpu")

@@ -4,6 +4,7 @@ from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
+from greenroom.gateway.draft_metrics import VerdictCounts
 from greenroom.transport.messages import CacheInfo, EngineStats, TierReport
 
 _SECONDS = [
@@ -18,6 +19,8 @@ _ENGINE_COUNTERS = {
     "preemptions": ("vllm:num_preemptions", "Sequences that had to give up their blocks."),
     "draft_tokens": ("vllm:spec_decode_num_draft_tokens", "Guessed tokens that were verified."),
     "accepted_tokens": ("vllm:spec_decode_num_accepted_tokens", "Guessed tokens that were right."),
+    "foresight_queries": ("greenroom:draft_ahead_queries", "Outcomes of a step that were drafted ahead for."),
+    "foresight_hits": ("greenroom:draft_ahead_hits", "Those for which a draft was ready."),
     "steps": ("greenroom:steps", "Model steps."),
     "model_s": ("greenroom:model_seconds", "Time in model steps, sampling included."),
     "between_steps_s": ("greenroom:between_steps_seconds", "Time between steps while there was work."),
@@ -87,6 +90,8 @@ class Metrics:
         self.success = Counter(
             "vllm:request_success", "Finished sequences.", [*_LABEL, "finished_reason"], registry=registry
         )
+        self.verdicts = VerdictCounts()
+        registry.register(self.verdicts)
         by_tier, prefix = [*_LABEL, "tier"], "greenroom:kv_tier"
         self.tier_counters = {
             key: Counter(f"{prefix}_{key}", meaning, by_tier, registry=registry)
@@ -144,6 +149,8 @@ class ModelMetrics:
         for field in _ENGINE_COUNTERS:
             if count := getattr(stats, field):
                 self.counters[field].inc(count)
+        if stats.verdicts:
+            self._families.verdicts.add(self._name, stats.verdicts)
 
     def add_tier_report(self, report: TierReport) -> None:
         families, labels = self._families, (self._name, report.tier)

@@ -4,6 +4,9 @@ A token's noise is a function of (seed, choice, position, token id) alone, so it
 batch, after any replay, and for a draft model as for its target.
 """
 
+import math
+from collections.abc import Iterable
+
 import numpy as np
 
 from greenroom.kernels.weights import Array
@@ -27,6 +30,12 @@ def _mix(x: Array) -> Array:
     return np.asarray(x ^ x >> 16)
 
 
+def _mix_one(x: int) -> int:
+    x = (x ^ x >> 16) * 0x85EBCA6B & 0xFFFFFFFF
+    x = (x ^ x >> 13) * 0xC2B2AE35 & 0xFFFFFFFF
+    return x ^ x >> 16
+
+
 def noise_key(seed: int, choice: int) -> int:
     return _step(_step(seed & _MASK, 0), choice)
 
@@ -41,3 +50,10 @@ def gumbel_noise(key: int, position: int, vocab_size: int) -> Array:
     words = _mix(_mix(ids ^ np.uint32(key & 0xFFFFFFFF)) + np.uint32(key >> 32))
     noise: Array = -np.log(-np.log1p(-(words + 0.5) / 2**32))
     return noise
+
+
+def some_gumbel_noise(key: int, position: int, ids: Iterable[int]) -> list[float]:
+    """The same for a few tokens, for which numpy would take ten times as long."""
+    high, low = divmod(position_key(key, position), 2**32)
+    words = (_mix_one(_mix_one(id ^ low) + high & 0xFFFFFFFF) for id in ids)
+    return [-math.log(-math.log1p(-(word + 0.5) / 2**32)) for word in words]

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from greenroom.spec.block_layout import PAGE_TOKENS
 from greenroom.spec.checkpoint import Checkpoint
 from greenroom.spec.head_config import HeadCheckpoint
+from greenroom.spec.machine import may_have_gpu
 from greenroom.spec.topology import Topology
 
 QUANTIZATIONS = ("q8_0", "q4_0")
@@ -67,6 +68,12 @@ class WorkerOptions(msgspec.Struct, frozen=True, kw_only=True):
     sparse_budget: int | None = None  # tokens
     sparse_threshold: float | None = None
     hisparse_bytes: int | None = None  # of the host's memory
+
+
+def likely_device(worker: WorkerOptions) -> str:
+    """Before any back end has been opened."""
+    takes_gpu = worker.backend in (None, "triton", "transformers")
+    return worker.device or ("cuda:0" if takes_gpu and may_have_gpu() else "cpu")
 
 
 class DraftOptions(msgspec.Struct, frozen=True, kw_only=True):
@@ -168,6 +175,7 @@ class Deployment(msgspec.Struct, frozen=True, kw_only=True):
     limits: QueueLimits = QueueLimits()
     telemetry: Telemetry = Telemetry()
     workers: dict[str, WorkerOptions] = {}  # by actor, where they are not just its model's
+    drafters_apart: tuple[str, ...] = ()  # those that have a model, and hardware of their own to run it
     node: str = ""  # this one, if the topology has nodes
     link_key_file: str | None = None  # with nodes
 

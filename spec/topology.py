@@ -24,7 +24,7 @@ class NodeSpec(msgspec.Struct, frozen=True):
 
 class HostSpec(msgspec.Struct, frozen=True):
     cores: Annotated[tuple[Count, ...], msgspec.Meta(min_length=1)] | None = None
-    device: str | None = None  # of the workers on it
+    device: str | None = None  # of the workers and draft models on it
     node: str = ""
     kv_port: Annotated[int, msgspec.Meta(ge=1, le=65535)] | None = None  # where its worker serves KV blocks
 

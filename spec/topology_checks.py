@@ -72,8 +72,10 @@ def check_structure(topology: Topology) -> None:
     for name, host in topology.hosts.items():
         if not (kinds := {topology.actors[actor].kind for actor in topology.actors_on(name)}):
             raise SetupError(f"host {name!r} runs no actor.", "Put an actor on it, or remove it.")
-        if host.device not in (None, "cpu") and "worker" not in kinds:
-            raise SetupError(f"host {name!r} has a GPU but no worker to use it.", "Remove its `device` key.")
+        if host.device not in (None, "cpu") and not kinds & {"worker", "drafter"}:
+            raise SetupError(
+                f"host {name!r} has a GPU but no worker or drafter to use it.", "Remove its `device` key."
+            )
     if not topology.nodes and not any(map(topology.has_other_engines, models)):
         if topology.mixed_numerics:
             raise _needs_engines("`mixed_numerics`")

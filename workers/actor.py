@@ -18,12 +18,14 @@ from greenroom.transport.messages import (
     GrammarCompiled,
     Losses,
     MoveBlocks,
+    ProposeFromHead,
     PullBlocks,
     Step,
     WorkerReady,
 )
 from greenroom.transport.windows import Windows
 from greenroom.workers.blocks import BlockPort, Moving, marked
+from greenroom.workers.drafting.head_drafter import HeadDrafter
 from greenroom.workers.grammar import Grammar, GrammarError
 from greenroom.workers.grammar_compiler import GrammarCompiler
 from greenroom.workers.puller import Puller
@@ -38,6 +40,7 @@ class Loaded:
     runner: Runner
     ready: WorkerReady
     compiler: GrammarCompiler
+    head: HeadDrafter | None
     port: BlockPort | None = None  # if there are tiers, or other engines
     puller: Puller | None = None
 
@@ -61,7 +64,9 @@ def _load(runtime: Runtime, deployment: Deployment) -> Loaded:
     topology, model = deployment.topology, deployment.model_of(runtime.name)
     windows = Windows(deployment, runtime.name)
     windows.check()
-    runner, cache = start_runner(model.checkpoint, deployment.worker_options(runtime.name), model.batch)
+    options = deployment.worker_options(runtime.name)
+    runner, cache = start_runner(model.checkpoint, options, model.batch, draft=model.draft)
+    head = HeadDrafter(runner, runner.head, model.checkpoint.config.vocab_size) if runner.head else None
     runner.reports_forced_tokens = model.speculative != "off"
     compiler = GrammarCompiler(model.checkpoint)
     losses = Losses(model.tiers.codec, topology.mixed_numerics)
@@ -70,7 +75,7 @@ def _load(runtime: Runtime, deployment: Deployment) -> Loaded:
         port = BlockPort(runner.executor, cache, num_uses, windows.node)
         staging = replace(windows.serve(port.staging), losses=losses)
         ready = WorkerReady(marked(cache, losses, staging.layout), staging)
-        return Loaded(runner, ready, compiler, port, Puller(runtime, port.staging, windows, losses))
+        return Loaded(runner, ready, compiler, head, port, Puller(runtime, port.staging, windows, losses))
     if model.tiers.any or model.routing.kv_transfer != "auto":
         raise SetupError(
             "This back end cannot move KV blocks to a tier or another engine.",
@@ -78,7 +83,7 @@ def _load(runtime: Runtime, deployment: Deployment) -> Loaded:
         )
     if num_uses:
         log.warning("This back end cannot move KV blocks, so its engine neither lends nor borrows any.")
-    return Loaded(runner, WorkerReady(marked(cache, losses, None)), compiler)
+    return Loaded(runner, WorkerReady(marked(cache, losses, None)), compiler, head)
 
 
 def _compile(compiler: GrammarCompiler, request: CompileGrammar) -> Compiled | GrammarCompiled:
@@ -115,6 +120,8 @@ class Worker(Actor):
                 self.run_job(runner.finish, reply_to=self._scheduler)
             case Step():
                 self.run_job(partial(runner.run, message), reply_to=self._scheduler)
+            case ProposeFromHead() if model.head:
+                self.run_job(partial(model.head.propose, message), reply_to=self._scheduler)
             case MoveBlocks() if model.port:
                 self.run_job(partial(model.port.move, message))
             case PullBlocks() if model.puller:

@@ -17,7 +17,7 @@ from greenroom.kernels.backend import (
     SequenceState,
     Span,
 )
-from greenroom.transport.messages import Admission, Step, StepResult, verified
+from greenroom.transport.messages import Admission, Step, StepResult, TableUpdate, verified
 from greenroom.workers.drafting.chain import Guesser
 from greenroom.workers.grammar import Grammar, GrammarError, GrammarState
 
@@ -49,6 +49,8 @@ class Runner:
         self.head: Guesser | None = None
         self._num_cache_groups = num_cache_groups
         self._slots: dict[int, SequenceState] = {}
+        self._admissions: dict[int, Admission] = {}  # by slot
+        self._ends: dict[int, int] = {}  # by slot: of its latest span
         self._constrained: dict[int, GrammarState] = {}  # by slot
         self._ended = time.perf_counter()
 
@@ -63,13 +65,19 @@ class Runner:
     def forget_grammar(self, number: int) -> None:
         del self.grammars[number]
 
+    def update_tables(self, updates: list[TableUpdate]) -> None:
+        for update in updates:
+            table = self._slots[update.slot].block_tables[update.group]
+            table[update.first :] = array("i", [0] * (update.first - len(table)) + update.block_ids)
+
+    def seated(self, slot: int) -> tuple[SequenceState, Admission]:
+        return self._slots[slot], self._admissions[slot]
+
     def _prepare(self, step: Step, unsettled: Batch | None) -> Batch:
         slots = self._slots
         for new in step.admissions:
             self._admit(new)
-        for update in step.table_updates:
-            table = slots[update.slot].block_tables[update.group]
-            table[update.first :] = array("i", [0] * (update.first - len(table)) + update.block_ids)
+        self.update_tables(step.table_updates)
         batch, end_row = Batch(step.number, [], {}), 0
         for slot, start, count, outputs in step.spans:
             state, draft = slots[slot], step.drafts.get(slot, [])
@@ -78,6 +86,9 @@ class Runner:
                 state.tokens.append(~unsettled.growths[slot].row)
             state.tokens.extend(draft)
             state.num_guesses = len(draft)
+            if start > self._ends[slot]:  # cached blocks stand for those between
+                state.first_remembered = start
+            self._ends[slot] = start + count
             batch.spans.append((state, start, count, outputs))
             end_row += outputs
             if start + count == len(state.tokens):
@@ -89,6 +100,7 @@ class Runner:
         tables = [array("i") for _ in range(self._num_cache_groups)]
         sampler = self.backend.sampler(new.sampling, new.prompt_length)
         self._slots[new.slot] = SequenceState(array("i", new.token_ids), tables, sampler, slot=new.slot)
+        self._admissions[new.slot], self._ends[new.slot] = new, 0
         if new.grammar is None:
             self._constrained.pop(new.slot, None)
         else:

@@ -3,9 +3,10 @@
 from dataclasses import dataclass, field
 
 from greenroom.actors.drafter.suffix_index import MAX_MATCH, SuffixIndex
+from greenroom.spec.options import MOST_DRAFT_TOKENS
 from greenroom.transport.messages import Draft, DraftContext, Propose, Scope
 
-MAX_DRAFT = 24
+_MOST_INDEXED = 16_384  # of a sequence's tokens at once. A draft model is sent more
 HISTORY_TOKENS = 100_000  # of past answers in a generation; two generations are kept
 _LEAD_IN = 4  # prompt tokens stored before an answer, so that its start can be matched
 _END = -1  # between answers; no text contains it
@@ -37,7 +38,8 @@ class Stream:
 
 
 class SuffixDrafter:
-    def __init__(self) -> None:
+    def __init__(self, most_tokens: int = MOST_DRAFT_TOKENS) -> None:
+        self._most_tokens = most_tokens
         self._streams: dict[int, Stream] = {}
         self._rates = HitRates()
         # Past answers, for each scope by itself. The older generation is dropped whole.
@@ -48,9 +50,8 @@ class SuffixDrafter:
         for context in request.ended:
             self._remember(context, self._update(context).text.tokens)
             del self._streams[context.sequence_id]
-        drafts = (
-            self._draft(context, self._update(context), request.min_confidence) for context in request.streams
-        )
+        floor = request.prices.min_confidence
+        drafts = (self._draft(context, self._update(context), floor) for context in request.streams)
         return [draft for draft in drafts if draft.token_ids]
 
     def forget_streams(self) -> None:
@@ -65,7 +66,7 @@ class SuffixDrafter:
             self._rates.record(kind, guess == token)
             if guess != token:
                 break
-        stream.text.extend(context.token_ids)
+        stream.text.extend(context.token_ids[-_MOST_INDEXED:])
         return stream
 
     def _remember(self, context: DraftContext, tokens: list[int]) -> None:
@@ -90,7 +91,7 @@ class SuffixDrafter:
         confidences: list[float] = []
         confidence = 1.0
         stream.guesses = []
-        while positions and len(token_ids) < MAX_DRAFT:
+        while positions and len(token_ids) < self._most_tokens:
             following = [tokens[position] for position in positions]
             guess = max(following, key=following.count)  # ties go to the most recent
             if guess == _END:

@@ -1,15 +1,15 @@
 """The scheduler as an actor: it keeps the worker busy, asks the drafter, and reports to the router."""
 
 from collections import deque
-from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
+from greenroom.actors.scheduler.draft_sources import DrafterSource, HeadSource
 from greenroom.actors.scheduler.grammars import Grammars
 from greenroom.actors.scheduler.loans import LoanMessage, Loans
 from greenroom.actors.scheduler.membership import Membership
-from greenroom.actors.scheduler.scheduler import WORTH_A_GAP, Scheduler
-from greenroom.actors.scheduler.speculation import Speculation
+from greenroom.actors.scheduler.scheduler import Scheduler
+from greenroom.actors.scheduler.speculation import DraftDeadline, Speculation
 from greenroom.actors.scheduler.tiers import TierMessage, Tiers
 from greenroom.actors.scheduler.transfers import LoanLink, TierLink, halves, numbers
 from greenroom.kv.events import EventLog
@@ -19,6 +19,7 @@ from greenroom.transport.actor import Actor, PeerDown, PeerUp, Runtime
 from greenroom.transport.messages import (
     Borrow,
     ControlSequence,
+    DrafterReady,
     Drafts,
     Drain,
     EndLoan,
@@ -33,18 +34,12 @@ from greenroom.transport.messages import (
     WorkerReady,
 )
 
-DRAFT_DEADLINE_S = 0.002
 _LEAST_PREFILL_ROWS = 32  # a smaller step's time is mostly the reading of weights
 _LEARNING_RATE = 0.25
 
 
 class Wake:
     """Posted behind the messages already waiting, so that requests which came together start together."""
-
-
-@dataclass(frozen=True)
-class DraftDeadline:
-    round: int
 
 
 class Shape(NamedTuple):
@@ -61,8 +56,7 @@ class SchedulerActor(Actor):
         self._worker = topology.peer(runtime.name, "worker")
         drafters = [] if model.speculative == "off" else topology.peers(runtime.name, "drafter")
         self._drafter = next(iter(drafters), None)
-        # On this host the drafter answers in this very turn of the mailbox, and needs no deadline.
-        self._drafter_is_remote = self._drafter not in topology.actors_on(topology.actors[runtime.name].host)
+        self._drafter_is_here = self._drafter in topology.actors_on(topology.actors[runtime.name].host)
         self._offloader = topology.offloader_of(runtime.name)
         self._peers: set[str] = set()  # those that are up
         self._lends = topology.has_other_engines(topology.actors[runtime.name].model)
@@ -74,11 +68,9 @@ class SchedulerActor(Actor):
         self._loans: Loans | None = None
         self._token_s = 0.0  # for a prompt's token, once that has been measured
         self._grammars = Grammars(partial(self.send, self._worker))
-        self._speculation = Speculation()
+        self._speculation = Speculation(runtime)
         self._unreported: list[Output] = []
         self._waking = False
-        self._drafter_is_free = False  # up, and owing no answer
-        self._awaiting_drafts = False
         self._shapes: deque[Shape] = deque()  # of the steps in flight
 
     def handle(self, message: object) -> None:
@@ -86,6 +78,8 @@ class SchedulerActor(Actor):
         match message:
             case WorkerReady() if self._scheduler is None:
                 self._start(message)
+            case DrafterReady(has_model) if self._drafter:
+                self._speculation.drafter = DrafterSource(self._drafter, has_model, self._drafter_is_here)
             case PeerUp(name):
                 self._peers.add(name)
                 self._follow(name)
@@ -106,6 +100,8 @@ class SchedulerActor(Actor):
         if self._events:  # a model may need longer blocks than were asked for
             self._events.block_size = ready.cache.block_size
         self._scheduler = scheduler = Scheduler(model.batch, ready.cache, model.sessions, self._events)
+        if ready.cache.head_guesses:
+            self._speculation.head = HeadSource(self._worker, ready.cache)
         if staging := ready.staging:
             tier_slots = loan_slots = range(staging.num_slots)
             if model.tiers.any and self._lends:
@@ -129,8 +125,9 @@ class SchedulerActor(Actor):
         """Acts on the news that it is up, or that it is gone."""
         is_up, scheduler = peer in self._peers, self._scheduler
         if peer == self._drafter:
-            self._speculation.restart()
-            self._drafter_is_free = is_up
+            if not is_up:
+                self._speculation.drafter = None
+                self.post(DraftDeadline(self._speculation.number))
         elif scheduler and scheduler.tiers and peer == self._offloader:
             (scheduler.tiers.offloader_up if is_up else scheduler.tiers.offloader_down)()
             self._wake()
@@ -156,22 +153,17 @@ class SchedulerActor(Actor):
             case StepResult():
                 self._learn(scheduler, self._shapes.popleft(), message.model_s)
                 self._unreported += scheduler.confirm(message)
-                if self._awaiting_drafts:  # they will follow older tokens, and the worker is now idle
+                if self._speculation.is_waiting:  # and the worker is now idle
+                    self._speculation.abandon()
                     self._step(scheduler)
                 else:
                     self._advance(scheduler)
-            case Drafts():
-                self._drafter_is_free = True
-                if self._awaiting_drafts:
-                    streams = scheduler.streams()
-                    under_way = {sequence.id for sequence in streams if not sequence.gap}
-                    least_gain = WORTH_A_GAP * scheduler.overlaps
-                    self._step(
-                        scheduler,
-                        self._speculation.choose(len(streams), message.drafts, under_way, least_gain),
-                    )
-            case DraftDeadline(self._speculation.round) if self._awaiting_drafts:
-                self._step(scheduler)
+            case Drafts() | DraftDeadline():
+                if isinstance(message, Drafts):
+                    scheduler.tally["foresight_hits"] += message.foreseen[0]
+                    scheduler.tally["foresight_queries"] += message.foreseen[1]
+                if self._speculation.hear(message):
+                    self._step(scheduler, self._speculation.close(scheduler))
             case Submit():
                 self._grammars.submit(message, scheduler)
                 self._wake()
@@ -209,29 +201,30 @@ class SchedulerActor(Actor):
             self.post(Wake())
 
     def _advance(self, scheduler: Scheduler) -> None:
-        if self._awaiting_drafts:
+        if self._speculation.is_waiting:
             return
-        streams = scheduler.streams() if self._drafter_is_free and not scheduler.busy else []
-        if streams and self._drafter and (request := self._speculation.ask(streams, scheduler)):
-            # A drafter that misses its deadline is not asked again until it has answered.
-            self._drafter_is_free, self._awaiting_drafts = False, True
-            self.send(self._drafter, request)
-            if self._drafter_is_remote:
-                self.post(DraftDeadline(request.round), DRAFT_DEADLINE_S)
-        else:
+        if self._speculation.needs_results(scheduler):
+            self._report(scheduler)
+            return
+        self._speculation.ask(scheduler)
+        if not self._speculation.is_waiting:
             self._step(scheduler)
+        elif self._speculation.takes_time:  # which the tokens that have come need not wait for
+            self._report(scheduler)
 
     def _step(self, scheduler: Scheduler, drafts: dict[int, list[int]] | None = None) -> None:
-        self._awaiting_drafts = False
         # The next step goes out before the report, so that a worker on another host starts at once.
         if not scheduler.busy:
-            decodes = bool(self._drafter and scheduler.streams())
+            decodes = bool(self._speculation.has_sources and scheduler.streams())
             if step := scheduler.schedule(drafts):
                 self.send(self._worker, step)
                 rows = sum(count for _, _, count, _ in step.spans)
                 self._shapes.append(Shape(len(step.spans), rows, decodes))
                 if not scheduler.busy:
                     self._wake()  # to queue another behind it
+        self._report(scheduler)
+
+    def _report(self, scheduler: Scheduler) -> None:
         if self._loans:
             self._loans.lender.go_on()
             scheduler.tally["num_leases"] = self._loans.num_leases

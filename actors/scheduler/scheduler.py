@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from greenroom.actors.scheduler.borrower import Borrower
+from greenroom.actors.scheduler.outputs import take_rows
 from greenroom.actors.scheduler.prefix_cache import PrefixCache
 from greenroom.actors.scheduler.sequence import Hold, Sequence
 from greenroom.actors.scheduler.tables import Tables
@@ -18,19 +19,17 @@ from greenroom.actors.scheduler.tiers import Tiers
 from greenroom.kv.events import EventLog
 from greenroom.kv.keys import BlockKey, scope_key
 from greenroom.spec.cache_shape import MOST_STATE_GUESSES
-from greenroom.spec.options import BatchOptions, SessionOptions
+from greenroom.spec.options import MOST_DRAFT_TOKENS, BatchOptions, SessionOptions
 from greenroom.transport.messages import (
     Action,
     Admission,
-    Admitted,
     CacheInfo,
     EngineStats,
-    FinishReason,
     Output,
     Step,
     StepResult,
     Submit,
-    verified,
+    TableUpdate,
 )
 
 # No step can be queued behind one with drafts, so where steps overlap, drafts must add this share of tokens.
@@ -103,6 +102,20 @@ class Scheduler:
             running = [sequence for sequence in running if sequence not in stalled]
         prompts = any(s.gap > 1 or len(s.tokens) == s.prompt_length for s in running)
         return [] if prompts or (self._waiting and self._free_slots) else running
+
+    def most_guesses(self, stream: Sequence, wanted: int = MOST_DRAFT_TOKENS) -> int:
+        """That its next span could end in, if there are blocks for them."""
+        count = max(0, min(wanted, stream.tokens_left - 1))
+        if self._has_state:  # a block's state passes to the next only once its tokens are certain
+            return min(count, MOST_STATE_GUESSES, -(stream.num_scheduled + 1) % self._block_size)
+        return count
+
+    def make_room(self, stream: Sequence, positions: int) -> tuple[int, list[TableUpdate]]:
+        """For a head, which writes ahead of the step. Returns how many it has, and news for the worker."""
+        assert stream.slot is not None
+        start = stream.num_scheduled
+        end = self._tables.cover(stream, min(start + positions, self._info.max_model_len))
+        return end - start, self._tables.updates(stream, stream.slot)
 
     def submit(self, new: Submit, grammar: int | None = None, is_loan: bool = False) -> None:
         """A replay is no special case: it has more tokens known, as one that was preempted does."""
@@ -251,7 +264,8 @@ class Scheduler:
                 self._end(sequence)
             elif rows:
                 sequence.forced = result.forced.get(slot)
-                outputs.append(self._take_rows(sequence, result, row - rows, rows, draft))
+                outputs.append(take_rows(sequence, result, row - rows, rows, draft, self.tally))
+                self._follow(sequence, outputs[-1], bool(draft))
         if result.hisparse:
             self.tally["hisparse_lookups"] += result.hisparse[0]
             self.tally["hisparse_misses"] += result.hisparse[1]
@@ -325,7 +339,7 @@ class Scheduler:
         for sequence in streams:
             draft, forced = drafts.get(sequence.id), sequence.forced
             if forced and (draft or [])[: len(forced)] != forced:
-                draft = forced
+                draft, sequence.guessed_by = forced, "grammar"
             if draft:
                 guesses[sequence.id] = draft[1 - sequence.gap :]
         too_few = self.overlaps and sum(map(len, guesses.values())) < WORTH_A_GAP * len(streams)
@@ -333,10 +347,7 @@ class Scheduler:
 
     def _fit_draft(self, sequence: Sequence, draft: list[int]) -> list[int]:
         """Returns as much of it as fits. A guess is never worth preempting for."""
-        known = sequence.num_scheduled + 1
-        count = max(0, min(len(draft), sequence.tokens_left - 1))
-        if self._has_state:  # a block's state passes to the next only once its tokens are certain
-            count = min(count, MOST_STATE_GUESSES, -known % self._block_size)
+        known, count = sequence.num_scheduled + 1, self.most_guesses(sequence, len(draft))
         return draft[: self._tables.cover(sequence, known + count) - known]
 
     def _add_span(self, sequence: Sequence, count: int, outputs: int, draft: list[int], step: Step) -> Share:
@@ -374,55 +385,17 @@ class Scheduler:
             if self.tiers:
                 self.tiers.saver.offer(sequence, is_leaving=False)
 
-    def _take_rows(
-        self, sequence: Sequence, result: StepResult, row: int, rows: int, draft: list[int]
-    ) -> Output:
-        index = len(sequence.tokens) - sequence.prompt_length
-        prompt_scores = None
-        if sequence.num_to_score:
-            scored = min(rows, sequence.num_to_score)
-            prompt_scores = [result.scores[row + offset] for offset in range(scored)]
-            sequence.num_to_score -= scored
-            row += scored
-            if scored == rows:
-                return Output(sequence.id, index, [], None, None, prompt_scores)
-
-        admitted = None
-        if index == 0:
-            self._tables.trim(sequence)  # of what only its prompt's last chunk needed
-            sequence.first_output_at = time.monotonic()
-            admitted = Admitted(sequence.num_cached, sequence.queued_s or 0.0)
-            self.tally["prefix_queries"] += sequence.prompt_length
-            self.tally["prefix_hits"] += sequence.num_cached
-        if draft:
-            new = self._take_verified(sequence, draft, result.token_ids[row : row + rows])
-        else:
-            new = [result.token_ids[row]] if sequence.max_tokens else []
-            sequence.tokens += new
-            if sequence.num_steps and sequence.slot is not None:  # the next step computes this token
-                self._advance_to(sequence, sequence.num_scheduled)
-        scores = None
-        if sequence.sampling.logprobs is not None:
-            scores = [result.scores[row + offset] for offset in range(len(new))]
-        finish: FinishReason | None = None
-        if new and new[-1] in sequence.sampling.stop_token_ids:
-            finish = "stop"
-        elif index + len(new) >= sequence.max_tokens:
-            finish = "length"
-        if finish:
-            self._end(sequence)
-        return Output(sequence.id, index, new, finish, scores, prompt_scores, admitted)
-
-    def _take_verified(self, sequence: Sequence, draft: list[int], sampled: list[int]) -> list[int]:
+    def _follow(self, sequence: Sequence, output: Output, had_draft: bool) -> None:
         """Right guesses have left right KV. What wrong ones left is overwritten before it is read."""
-        new, stops = verified(draft, sampled), sequence.sampling.stop_token_ids
-        new = new[: next((count for count, token in enumerate(new, 1) if token in stops), None)]
-        sequence.tokens += new
-        if sequence.slot is not None:
-            self._advance_to(sequence, len(sequence.tokens) - 1)
-        self.tally["draft_tokens"] += len(draft)
-        self.tally["accepted_tokens"] += len(new) - 1
-        return new
+        if output.admitted:
+            self._tables.trim(sequence)  # of what only its prompt's last chunk needed
+        if sequence.slot is not None and output.token_ids:
+            if had_draft:
+                self._advance_to(sequence, len(sequence.tokens) - 1)
+            elif sequence.num_steps:  # the next step computes this token
+                self._advance_to(sequence, sequence.num_scheduled)
+        if output.finish_reason:
+            self._end(sequence)
 
     def _preempt(self, sequence: Sequence) -> None:
         """Its full blocks stay in the cache, so it often has little to compute again."""

@@ -53,6 +53,7 @@ class Sequence:
     has_asked_tiers: bool = False  # since it began to wait
     num_steps: int = 0  # in flight, that it has a span in
     forced: list[int] | None = None  # the next tokens, where its grammar leaves no choice
+    guessed_by: str = ""  # the guesser of its latest draft
 
     num_to_score: int = 0  # prompt positions whose log-probability is still owed
     furthest: int = 0  # the most ever scheduled or borrowed, so that finding its own blocks is no hit

@@ -1,81 +1,143 @@
-"""The scheduler's side of speculation: what to ask a drafter, and which guesses repay their rows."""
+"""The scheduler's side of speculation. A round asks every source, and ends in one choice for the batch."""
 
-from collections.abc import Container
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
 
-from greenroom.actors.scheduler.sequence import Sequence
+from greenroom.actors.scheduler.budget import better_drafts, choose
+from greenroom.actors.scheduler.draft_sources import DraftSource
+from greenroom.actors.scheduler.scheduler import WORTH_A_GAP, Scheduler
 from greenroom.actors.scheduler.step_cost import StepCost
-from greenroom.transport.messages import Draft, DraftContext, Propose
+from greenroom.transport.actor import Runtime
+from greenroom.transport.messages import Draft, Drafts, Prices
 
 LEAST_CONFIDENCE = 0.08
 WORTHWHILE_GAIN = 1.05
-# The drafter gets only the end of a long prompt, which bounds its time and memory.
-_TOKENS_PER_ROUND, _LEAST_WINDOW = 16_384, 512
+_LEARNING_RATE = 0.1
+_OVERLAPPED_REST = 8  # steps. A learned source keeps steps from overlapping, even if it guesses nothing
+
+
+@dataclass(frozen=True)
+class DraftDeadline:
+    round: int
+
+
+@dataclass
+class Round:
+    prices: Prices
+    began: float
+    awaited: list[DraftSource]
+    is_learned: bool
+    drafts: list[Draft]
+    is_catching_up: bool = False
 
 
 class Speculation:
-    def __init__(self) -> None:
+    def __init__(self, runtime: Runtime, clock: Callable[[], float] = time.perf_counter) -> None:
         self.cost = StepCost()
-        self.round = 0
+        self.drafter: DraftSource | None = None  # while it is up
+        self.head: DraftSource | None = None
+        self.number = 0  # of the latest round
+        self._runtime = runtime
+        self._clock = clock
+        self._round: Round | None = None
         self._rest = 0  # steps to go without asking
-        self._num_sent: dict[Sequence, int] = {}
+        self._gain = 1.0  # of recent rounds
 
-    def restart(self) -> None:
-        """The drafter is new, and knows no sequence."""
-        self._num_sent.clear()
+    @property
+    def is_waiting(self) -> bool:
+        return self._round is not None
 
-    def ask(self, streams: list[Sequence], unfinished: Container[int]) -> Propose | None:
-        self._rest = min(self._rest, len(streams) - 1)
-        if self._rest:
-            self._rest -= 1
-            return None
-        break_even = self.cost.exponent(len(streams))
-        gone = [sequence for sequence in self._num_sent if sequence.id not in unfinished]
-        ended = list(map(self._context, gone))
-        for sequence in gone:
-            del self._num_sent[sequence]
-        window = max(_LEAST_WINDOW, _TOKENS_PER_ROUND // len(streams))
-        for sequence in streams:
-            self._num_sent.setdefault(sequence, max(0, len(sequence.tokens) - window))
-        self.round += 1
-        return Propose(
-            self.round, list(map(self._context, streams)), ended, max(LEAST_CONFIDENCE, break_even)
-        )
+    @property
+    def takes_time(self) -> bool:
+        """Whether the open round waits for a draft model. A head is quicker than a report."""
+        return bool(self._round and self.drafter and self.drafter.is_learned)
 
-    def choose(
-        self, streams: int, drafts: list[Draft], under_way: Container[int] = (), least_gain: float = 0.0
-    ) -> dict[int, list[int]]:
-        """Takes the surest guesses of the whole batch, as many as give the most tokens a second.
+    @property
+    def has_sources(self) -> bool:
+        return bool(self.drafter or self.head)
 
-        The first guess of a sequence in `under_way` is at a token that a step in flight will give.
-        """
-        if not streams:  # since the drafter was asked, they have ended or a prompt has come
+    def needs_results(self, scheduler: Scheduler) -> bool:
+        """Whether the next step should wait for those in flight, so that a round can come between."""
+        if self._rest or not scheduler.has_steps_in_flight:
+            return False
+        return any(source.is_learned for source in self._free()) and bool(scheduler.streams())
+
+    def ask(self, scheduler: Scheduler) -> None:
+        """Opens a round, if one is due."""
+        sources = self._free()
+        if not sources or scheduler.busy or not (streams := scheduler.streams()):
+            return
+        is_learned = any(source.is_learned for source in sources)
+        self._rest = min(self._rest, self._longest_rest(len(streams), is_learned and scheduler.overlaps))
+        if self._rest or (is_learned and scheduler.has_steps_in_flight):
+            self._rest = max(0, self._rest - 1)
+            return
+        self.number += 1
+        prices = self._prices(len(streams))
+        self._round = Round(prices, self._clock(), sources, is_learned, [])
+        for source in sources:
+            source.owes_answer = True
+            self._runtime.send(source.actor, source.request(self.number, prices, streams, scheduler))
+        if deadline_s := max(source.deadline_s(prices) for source in sources):
+            self._runtime.post(DraftDeadline(self.number), deadline_s)
+
+    def hear(self, message: Drafts | DraftDeadline) -> bool:
+        """True if the open round now waits for nothing."""
+        round = self._round if message.round == self.number else None
+        source = self.head if isinstance(message, Drafts) and message.is_from_head else self.drafter
+        if isinstance(message, Drafts) and source:
+            source.owes_answer = False
+        if round is None:
+            return False
+        if isinstance(message, Drafts):
+            round.drafts += message.drafts
+            round.is_catching_up |= message.is_catching_up
+        round.awaited = [each for each in round.awaited if each in self._sources() and each is not source]
+        return not round.awaited
+
+    def close(self, scheduler: Scheduler) -> dict[int, list[int]]:
+        """The guesses to verify, by sequence."""
+        round, streams = self._round, scheduler.streams()
+        self._round = None
+        if round is None or not streams:  # since it opened, they have ended or a prompt has come
             return {}
-        guesses = sorted(
-            (-confidence, length, index)
-            for index, draft in enumerate(drafts)
-            for length, confidence in enumerate(draft.confidences, 1)
-            if length > (draft.sequence_id in under_way)
-        )
-        tokens, time = float(streams), 1.0
-        best_rate, best_count = tokens, 0
-        for count, (negative_confidence, _, _) in enumerate(guesses, 1):
-            tokens -= negative_confidence
-            time *= self.cost.growth(streams + count - 1)
-            if tokens / time > best_rate:
-                best_rate, best_count = tokens / time, count
+        drafts = better_drafts(round.drafts, round.prices.min_confidence)
+        step_s = self.cost.seconds(len(streams))
+        drafting = (self._clock() - round.began) / step_s if round.is_learned and step_s else 0.0
+        under_way = {sequence.id for sequence in streams if not sequence.gap}
+        guesses, gain = choose(self.cost, len(streams), drafts, drafting, under_way)
+        self._gain += _LEARNING_RATE * (gain - self._gain)
         # Drafting takes time for each stream. After a round that gained little, a batch of n streams
         # rests for n - 1 steps, so fruitless drafting costs what it costs a single stream.
-        if best_rate < max(WORTHWHILE_GAIN, 1 + least_gain) * streams:
-            self._rest = streams - 1
-            if least_gain:
+        spoils_overlap = (
+            scheduler.overlaps and not round.is_learned
+        )  # which a learned source has done already
+        expected = max(gain, self._gain) if round.is_learned else gain
+        if expected < max(WORTHWHILE_GAIN, 1 + WORTH_A_GAP * spoils_overlap) and not round.is_catching_up:
+            self._rest = self._longest_rest(len(streams), round.is_learned and scheduler.overlaps)
+            if spoils_overlap:
                 return {}
-        # A draft's confidences only fall, so its longest chosen prefix comes last.
-        return {drafts[i].sequence_id: drafts[i].token_ids[:length] for _, length, i in guesses[:best_count]}
+        guessers = {draft.sequence_id: draft.guesser for draft in drafts}
+        for sequence in streams:
+            sequence.guessed_by = guessers.get(sequence.id, "")
+        return guesses
 
-    def _context(self, sequence: Sequence) -> DraftContext:
-        new = sequence.tokens[self._num_sent[sequence] :]
-        self._num_sent[sequence] = len(sequence.tokens)
-        greedy = sequence.sampling.temperature == 0
-        return DraftContext(
-            sequence.id, sequence.scope, len(sequence.tokens) - sequence.prompt_length, greedy, new
-        )
+    def abandon(self) -> None:
+        """The sequences have moved on, so the answers would follow older tokens."""
+        self._round = None
+
+    def _sources(self) -> list[DraftSource]:
+        return [source for source in (self.drafter, self.head) if source]
+
+    def _free(self) -> list[DraftSource]:
+        return [source for source in self._sources() if not source.owes_answer]
+
+    def _longest_rest(self, streams: int, costs_overlap: bool) -> int:
+        return streams - 1 + _OVERLAPPED_REST * costs_overlap
+
+    def _prices(self, streams: int) -> Prices:
+        """The more that drafts gain, the less a token is worth, and so the surer a guess must be."""
+        step_s, gain = self.cost.seconds(streams), max(1.0, self._gain)
+        row = streams * (self.cost.growth(streams) - 1)  # in tokens of a plain step
+        return Prices(max(LEAST_CONFIDENCE, row * gain), step_s / streams / gain, step_s)

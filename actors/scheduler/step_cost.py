@@ -4,6 +4,7 @@ import math
 
 _PRIORS = [0.1, 0.2, 0.3, 0.5] + [0.7] * 28  # hopeful for a CPU, so that drafts get tried
 _LEARNING_RATE = 0.15
+_TRACKING_RATE = 0.3
 _FORGETTING = 0.001  # a range of rows that once looked dear is tried again in time
 _LARGEST_SURPRISE = 0.3  # more than this, as a log ratio, is some other process taking the core
 
@@ -18,6 +19,7 @@ class StepCost:
 
     def __init__(self) -> None:
         self._exponents = list(_PRIORS)
+        self._one_row_s = 0.0
         self._last: tuple[int, int, float] | None = None
 
     def exponent(self, rows: int) -> float:
@@ -27,7 +29,22 @@ class StepCost:
         """The time of rows + 1 over the time of `rows`."""
         return math.pow(1 + 1 / rows, self.exponent(rows))
 
+    def seconds(self, rows: int) -> float:
+        """Going by the latest steps. 0 before the first."""
+        return self._one_row_s * self._relative(rows)
+
     def observe(self, streams: int, rows: int, seconds: float) -> None:
+        self._learn_exponents(streams, rows, seconds)
+        known, seen = self._one_row_s, seconds / self._relative(rows)
+        self._one_row_s = known + _TRACKING_RATE * (min(seen, 2 * known) - known) if known else seen
+
+    def _relative(self, rows: int) -> float:
+        octave = rows.bit_length() - 1
+        return math.pow(2, sum(self._exponents[:octave])) * math.pow(
+            rows / 2**octave, self._exponents[octave]
+        )
+
+    def _learn_exponents(self, streams: int, rows: int, seconds: float) -> None:
         last, self._last = self._last, (streams, rows, seconds)
         octave = rows.bit_length() - 1
         self._exponents[octave] += _FORGETTING * (_PRIORS[octave] - self._exponents[octave])

@@ -1,12 +1,17 @@
 import argparse
+import json
 import re
+import shutil
 
 import pytest
 
-from greenroom.cli import deployment, serve, worker_shares
+from greenroom.actors.topologies import SHIPPED
+from greenroom.cli import deployment, drafter_shares, serve, worker_shares
+from greenroom.spec import options
 from greenroom.spec.errors import SetupError
 from greenroom.spec.options import RoutingOptions
 from support.encoders import write_encoder
+from support.tiny_families import TINY
 from support.topologies import JOINING, TWO_NODES
 
 MB = 10**6
@@ -17,8 +22,9 @@ def deploy(tiny, tmp_path, monkeypatch):
     """On a machine of 7 cores, 40 MB free and no GPU. `topology` is a name, or a file's text."""
     for module in (deployment, worker_shares):
         monkeypatch.setattr(module, "allowed_cpus", lambda: set(range(7)))
-    monkeypatch.setattr(worker_shares, "usable_cores", lambda among: len(among) or 7)
-    monkeypatch.setattr(worker_shares, "may_have_gpu", lambda: False)
+    for module in (drafter_shares, worker_shares):
+        monkeypatch.setattr(module, "usable_cores", lambda among: len(among) or 7)
+    monkeypatch.setattr(options, "may_have_gpu", lambda: False)
     monkeypatch.setattr(deployment, "free_memory", lambda: 40 * MB)
 
     def deploy(topology, *flags, node="", model=tiny):
@@ -137,3 +143,62 @@ def test_an_encoder_has_no_kv_to_hand_over(deploy, tmp_path, topology, flags, ex
     write_encoder(encoder := tmp_path / "encoder")
     with pytest.raises(SetupError, match=re.escape(f"{expected} does not apply")):
         deploy(topology, *flags, model=encoder)
+
+
+APART = (SHIPPED["split"].read_text().replace("[hosts.worker]", "[hosts.worker]\ncores = [0, 1, 2]")).replace(
+    "[hosts.drafter]", "[hosts.drafter]\n{}"
+)
+
+
+@pytest.mark.parametrize(
+    ("key", "device", "is_apart"),
+    [
+        ("", None, False),
+        ("cores = [2, 3]", None, False),
+        ("cores = [3]", None, True),
+        ('device = "cuda:1"', "cuda:1", True),
+    ],
+)
+def test_a_draft_model_drafts_ahead_only_on_hardware_of_its_own(deploy, tiny, key, device, is_apart):
+    deployed = deploy(APART.replace("{}", key), "--draft-model", str(tiny))
+    drafter = deployed.workers["drafter"]
+    assert (drafter.device, drafter.quantization, bool(deployed.drafters_apart)) == (device, "q8_0", is_apart)
+    assert drafter.memory_share == deployed.workers["worker"].memory_share == (1 if device else 0.5)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--speculative off --draft-model x", "--draft-model does nothing with --speculative off"),
+        ("--speculative off --num-speculative-tokens 2", "--num-speculative-tokens does nothing"),
+        ("--speculative suffix --draft-model x", "--draft-model does nothing with --speculative suffix"),
+        ("--speculative model", "--speculative model needs --draft-model"),
+        ("--draft-quantization q4_0", "--draft-quantization needs --draft-model"),
+        ("--draft-model /no/such/folder", "With --draft-model: .*/no/such/folder"),
+        ("--draft-model mtp", "With --draft-model: .*MTP"),
+    ],
+)
+def test_draft_flags_that_cannot_work_are_refused(deploy, flags, cause):
+    with pytest.raises(SetupError, match=cause):
+        deploy("default", *flags.split())
+
+
+def test_a_draft_model_needs_a_drafter_and_a_drafters_gpu_needs_a_draft_model(deploy, tiny):
+    alone = SHIPPED["default"].read_text().replace('drafter = { host = "engine" }', "")
+    with pytest.raises(SetupError, match="A draft model needs a drafter"):
+        deploy(alone, "--draft-model", str(tiny))
+    with pytest.raises(SetupError, match="'drafter' has a GPU, but its drafter has no model"):
+        deploy(APART.replace("{}", 'device = "cuda:1"'))
+
+
+def test_a_draft_model_must_spell_as_its_target_does_and_be_able_to_undo_a_guess(deploy, tiny, tmp_path):
+    shutil.copytree(tiny, other := tmp_path / "other")
+    tokenizer = json.loads((other / "tokenizer.json").read_text())
+    ids = tokenizer["model"]["vocab"]
+    ids["a"], ids["b"] = ids["b"], ids["a"]
+    (other / "tokenizer.json").write_text(json.dumps(tokenizer))
+    with pytest.raises(SetupError, match=r"another tokenizer: its token \d+ is .*b.*, not .*a"):
+        deploy("default", "--draft-model", str(other))
+    TINY["qwen3_5"](recurrent := tmp_path / "recurrent")
+    with pytest.raises(SetupError, match="recurrent or compressed layers"):
+        deploy("default", "--draft-model", str(recurrent))

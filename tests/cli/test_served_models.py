@@ -2,9 +2,10 @@ import argparse
 
 import pytest
 
-from greenroom.cli import serve, worker_shares
+from greenroom.cli import serve
 from greenroom.cli.deployment import DeploymentPlan
 from greenroom.kernels.choice import choose_backend
+from greenroom.spec import options
 from greenroom.spec.errors import SetupError
 
 
@@ -21,7 +22,7 @@ def models_of(tiny, folder, *tables):
 
 @pytest.mark.parametrize(("gpu", "shares"), [(True, [1, 1, 1 / 2, 1 / 2]), (False, [1 / 3, 1, 1 / 3, 1 / 3])])
 def test_only_the_models_of_one_device_divide_its_memory(tiny, tmp_path, monkeypatch, gpu, shares):
-    monkeypatch.setattr(worker_shares, "may_have_gpu", lambda: gpu)
+    monkeypatch.setattr(options, "may_have_gpu", lambda: gpu)
     deployment = deploy(tiny, tmp_path, "", 'device = "cuda:1"', 'device = "cpu"', 'backend = "reference"')
     assert [worker.memory_share for worker in deployment.workers.values()] == shares
 

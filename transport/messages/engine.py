@@ -1,11 +1,10 @@
-"""Within an engine: between its scheduler and its worker, and its drafter."""
+"""Within an engine: between its scheduler and its worker."""
 
 from greenroom.spec.block_layout import BlockLayout
 from greenroom.spec.cache_shape import Tails
 from greenroom.spec.options import CPU_STEP_TOKENS
 from greenroom.spec.sampling import SamplingParams, TokenScores
 from greenroom.transport.messages.base import Message, Record
-from greenroom.transport.messages.requests import Scope
 
 
 class CacheInfo(Record, frozen=True):
@@ -162,32 +161,3 @@ def verified(draft: list[int], sampled: list[int]) -> list[int]:
     while right < len(draft) and draft[right] == sampled[right]:
         right += 1
     return sampled[: right + 1]
-
-
-# Between scheduler and drafter
-
-
-class DraftContext(Record, frozen=True):
-    sequence_id: int
-    scope: Scope
-    num_generated: int
-    greedy: bool
-    token_ids: list[int]  # those that the drafter has not yet been sent
-
-
-class Propose(Message, frozen=True):
-    round: int
-    streams: list[DraftContext]
-    ended: list[DraftContext]
-    min_confidence: float  # a token less likely than this would not repay its row
-
-
-class Draft(Record, frozen=True):
-    sequence_id: int
-    token_ids: list[int]
-    confidences: list[float]  # that each token, and all before it, are right
-
-
-class Drafts(Message, frozen=True):
-    round: int
-    drafts: list[Draft]

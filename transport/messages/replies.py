@@ -28,6 +28,14 @@ class Output(Record, frozen=True):
     error: str | None = None  # its grammar is at fault, and it has ended
 
 
+class Verdict(Record, frozen=True):
+    """On one sequence's draft in one step."""
+
+    guesser: str  # as in a Draft, or "grammar"
+    verified: int
+    accepted: int
+
+
 class EngineStats(Record, frozen=True):
     num_running: int
     num_waiting: int
@@ -41,6 +49,9 @@ class EngineStats(Record, frozen=True):
     between_steps_s: float = 0.0
     draft_tokens: int = 0
     accepted_tokens: int = 0
+    verdicts: list[Verdict] = []
+    foresight_hits: int = 0
+    foresight_queries: int = 0
     tier_timeouts: int = 0
     unsaved_blocks: int = 0
     computed_tokens: int = 0  # of prompts, and of answers that are computed again

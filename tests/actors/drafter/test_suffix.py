@@ -5,7 +5,7 @@ import pytest
 from greenroom.actors.drafter import suffix
 from greenroom.actors.drafter.suffix import SuffixDrafter
 from greenroom.actors.drafter.suffix_index import MAX_MATCH, MAX_OCCURRENCES, SuffixIndex
-from greenroom.transport.messages import DraftContext, Propose, Scope
+from greenroom.transport.messages import DraftContext, Prices, Propose, Scope
 
 
 def context(id, tokens, scope=Scope()):  # noqa: B008
@@ -13,7 +13,7 @@ def context(id, tokens, scope=Scope()):  # noqa: B008
 
 
 def draft(drafter, stream, ended=()):
-    drafts = drafter.propose(Propose(0, [stream], list(ended), 0.05))
+    drafts = drafter.propose(Propose(0, Prices(0.05), [stream], list(ended)))
     return drafts[0].token_ids if drafts else []
 
 
@@ -36,7 +36,7 @@ def test_matches_are_those_of_a_brute_force_search(seed):
 
 
 def test_a_copy_of_the_prompt_is_drafted_with_falling_confidence():
-    (own,) = SuffixDrafter().propose(Propose(0, [context(1, [*range(100), *range(10, 30)])], [], 0.2))
+    (own,) = SuffixDrafter().propose(Propose(0, Prices(0.2), [context(1, [*range(100), *range(10, 30)])], []))
     assert len(own.token_ids) > 8 and own.token_ids == list(range(30, 30 + len(own.token_ids)))
     assert own.confidences == sorted(own.confidences, reverse=True) and own.confidences[-1] >= 0.2
 

@@ -1,4 +1,4 @@
-"""The scheduler actor, with messages in every order that a drafter on another host allows."""
+"""The scheduler actor, with messages in every order that its sources of drafts allow."""
 
 import random
 from types import SimpleNamespace
@@ -14,9 +14,11 @@ from greenroom.transport.messages import (
     CacheInfo,
     ControlSequence,
     Draft,
+    DrafterReady,
     Drafts,
     Outputs,
     Propose,
+    ProposeFromHead,
     Step,
     StepResult,
     Submit,
@@ -30,6 +32,15 @@ TOKEN = 7  # the only one that this model says
 @pytest.mark.parametrize("steps_in_flight", [1, 2])
 def test_every_sequence_finishes_whenever_drafts_arrive(seed, steps_in_flight):
     rng, pending, tokens, depths = random.Random(seed), [], {}, set()
+    has_model, head_guesses = seed % 3 == 1, 4 * (seed % 3 == 2)
+
+    def steps_pending():
+        return sum(isinstance(each, StepResult) for each in pending)
+
+    def drafts(request, guesser):
+        guesses = [TOKEN, rng.choice([TOKEN, 0])]
+        own = [Draft(s.sequence_id, guesses, [0.9, rng.uniform(0, 0.9)], guesser) for s in request.streams]
+        return Drafts(request.round, own, is_from_head=guesser == "head")
 
     def send(to, message):
         match message:
@@ -37,14 +48,13 @@ def test_every_sequence_finishes_whenever_drafts_arrive(seed, steps_in_flight):
                 pending.append(
                     StepResult(message.number, [TOKEN] * sum(s[3] for s in message.spans), {}, 0.01)
                 )
-                depths.add(sum(isinstance(each, StepResult) for each in pending))
+                depths.add(steps_pending())
             case Propose():
-                guesses = [TOKEN, rng.choice([TOKEN, 0])]
-                pending.append(
-                    Drafts(
-                        message.round, [Draft(s.sequence_id, guesses, [0.9, 0.8]) for s in message.streams]
-                    )
-                )
+                assert not (has_model and steps_pending())
+                pending.append(drafts(message, "suffix"))
+            case ProposeFromHead():
+                assert not steps_pending()
+                pending.append(drafts(message, "head"))
             case Outputs():
                 for output in message.outputs:
                     tokens[output.sequence_id] += output.token_ids
@@ -60,8 +70,11 @@ def test_every_sequence_finishes_whenever_drafts_arrive(seed, steps_in_flight):
         runtime,
         Deployment(topology=find_topology("split"), models={"": ServedModel(checkpoint=None, names=())}),
     )
-    actor.handle(WorkerReady(CacheInfo(100, 16, "float16", 1600, b"", steps_in_flight=steps_in_flight)))
+    head = {"head_guesses": head_guesses, "head_positions": head_guesses}
+    cache = CacheInfo(100, 16, "float16", 1600, b"", steps_in_flight=steps_in_flight, **head)
+    actor.handle(WorkerReady(cache))
     actor.handle(PeerUp("drafter"))
+    actor.handle(DrafterReady(has_model))
     aborted = set()
     while pending or len(tokens) < 10:
         if len(tokens) < 10 and rng.random() < 0.1:
@@ -72,8 +85,9 @@ def test_every_sequence_finishes_whenever_drafts_arrive(seed, steps_in_flight):
             actor.handle(ControlSequence(id, "abort"))
         elif rng.random() < 0.02:
             actor.handle(PeerDown("drafter"))
-            pending[:] = [message for message in pending if not isinstance(message, Drafts)]
+            pending[:] = [each for each in pending if not isinstance(each, Drafts) or each.is_from_head]
             actor.handle(PeerUp("drafter"))
+            actor.handle(DrafterReady(has_model))
         elif pending:
             # Messages of one kind come from one sender, and so in order.
             kind = type(rng.choice(pending))

@@ -1,0 +1,106 @@
+"""Draft models and heads in a real server: they change no bit, wherever they run, and even if they fail."""
+
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from greenroom.actors.topologies import SHIPPED
+from greenroom.spec.machine import allowed_cpus
+from support.checkpoints import write_checkpoint
+from support.server import Server, wait_until
+from support.serving import answer, body, frozen, read_events, with_worker
+from support.tiny_heads import write_dflash, write_eagle3
+
+REQUESTS = [
+    {"temperature": 0, "max_tokens": 60},
+    {"temperature": 0.8, "max_tokens": 60, "frequency_penalty": 0.2, "top_k": 20, "n": 3},
+    {"temperature": 1, "max_tokens": 40, "prompt": "The licence is granted. " * 12},
+    {"temperature": 1, "max_tokens": 40, "ignore_eos": False, "structured_outputs": {"regex": "[a-z ]{90}"}},
+]
+SIZES = ("--threads", 1, "--kv-cache-size", "32MB", "--max-num-batched-tokens", 64)
+VERIFIED, ACCEPTED = "greenroom:guesses_verified_total", "greenroom:guesses_accepted_total"
+# A tiny model's step is quicker than any drafting. This one claims to be large, and bound by memory.
+LARGE_WORKER = """
+    from msgspec.structs import replace
+
+    class Odd(Worker):
+        def __init__(self, runtime, deployment):
+            super().__init__(runtime, deployment)
+            self.run_job = self.run_claiming
+
+        def run_claiming(self, job, reply_to=None):
+            def claiming():
+                time.sleep({pause_s} if reply_to else 0)
+                result = job()
+                return replace(result, model_s=1.0) if hasattr(result, "model_s") else result
+
+            self.runtime.run_job(claiming, reply_to)
+"""
+
+
+@pytest.fixture(scope="module")
+def target(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("target")
+    return folder, write_checkpoint(folder, num_hidden_layers=3)
+
+
+@pytest.fixture(scope="module")
+def plain(target):
+    with Server(target[0], "--speculative", "off", *SIZES) as server:
+        return answers(server)
+
+
+def answers(server):
+    with ThreadPoolExecutor(2) as pool:
+        return list(pool.map(lambda fields: answer(server, **fields), REQUESTS))
+
+
+def serving(target, folder, *flags, pause_s=0):
+    return Server(target[0], *SIZES, *flags, env=with_worker(folder, LARGE_WORKER.format(pause_s=pause_s)))
+
+
+def test_a_copy_of_the_model_is_always_right_at_any_temperature(target, plain, tmp_path):
+    flags = ("--draft-model", target[0], "--draft-quantization", "none", "--speculative", "model")
+    with serving(target, tmp_path, *flags, "--num-speculative-tokens", 5) as server:
+        assert [answer(server, **fields) for fields in REQUESTS[:3]] == plain[:3]
+        assert server.metric(ACCEPTED, guesser="model") == server.metric(VERIFIED) > 150
+        assert server.metric(ACCEPTED, position="4") > 0 and 'position="5"' not in server.get("/metrics")[1]
+        assert server.metric("vllm:spec_decode_num_drafts_total") == server.metric(VERIFIED, position="0")
+        assert server.metric("vllm:spec_decode_num_accepted_tokens_per_pos_total") == server.metric(ACCEPTED)
+        assert answers(server) == plain and "Traceback" not in server.log()
+
+
+@pytest.mark.skipif(len(allowed_cpus()) < 2, reason="the drafter needs a core of its own")
+def test_a_draft_model_apart_drafts_ahead_and_is_not_missed_when_frozen_or_dead(target, plain, tmp_path):
+    topology = SHIPPED["split"].read_text()
+    for host, core in zip(["worker", "drafter"], sorted(allowed_cpus()), strict=False):
+        topology = topology.replace(f"[hosts.{host}]", f"[hosts.{host}]\ncores = [{core}]")
+    (path := tmp_path / "apart.toml").write_text(topology)
+    flags = ("--topology", path, "--draft-model", target[0], "--draft-quantization", "q4_0")
+    with serving(target, tmp_path, *flags, pause_s=0.005) as server:
+        assert answers(server) == plain
+        assert 0 < server.metric(ACCEPTED, guesser="model") < server.metric(VERIFIED, guesser="model")
+        hits, queries = (server.metric(f"greenroom:draft_ahead_{each}_total") for each in ("hits", "queries"))
+        assert 0 < hits <= queries
+        with frozen(pid := server.actor("drafter")["pid"]):
+            assert answer(server, **REQUESTS[0]) == plain[0]
+        stream = server.open("/v1/completions", body(stream=True, **REQUESTS[0]))
+        os.kill(pid, signal.SIGKILL)
+        assert "".join(event["choices"][0]["text"] for event in read_events(stream)) == plain[0][0]["text"]
+        wait_until(lambda: server.actor("drafter")["restarts"] == 1)
+        server.wait_healthy()
+        verified = server.metric(VERIFIED, guesser="model")
+        assert answers(server) == plain and server.metric(VERIFIED, guesser="model") > verified
+        assert "Traceback" not in server.log()
+
+
+@pytest.mark.parametrize(("write", "topology"), [(write_eagle3, "default"), (write_dflash, "split")])
+def test_a_head_and_suffix_decoding_take_turns_and_change_no_bit(target, plain, tmp_path, write, topology):
+    write(head := tmp_path / "head", target[1])
+    with serving(target, tmp_path, "--draft-model", head, "--topology", topology) as server:
+        for _ in range(3):  # from the cache, and with past answers to draft from
+            assert answers(server) == plain
+        assert server.metric(VERIFIED, guesser="head") > 0 and server.metric(ACCEPTED, guesser="suffix") > 0
+        assert "Traceback" not in server.log()
