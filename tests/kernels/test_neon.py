@@ -1,5 +1,6 @@
 """The Arm kernels give the same bits as the x86 ones. They are cross-compiled and run under qemu."""
 
+import re
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -36,11 +37,21 @@ def output_of(*command):
     return result.stdout.splitlines()
 
 
+def common_header(folder):
+    """The library's headers and the intrinsics. Parsing them takes longer than most sources' own code."""
+    text = "".join(path.read_text() for path in NATIVE.iterdir())
+    includes = sorted(set(re.findall(r"#include <\w+>\n", text)))
+    (header := folder / "common.h").write_text("".join(['#include "simd.h"\n', *includes]))
+    return header
+
+
 def build(isa, folder):
     compiler = [*COMPILERS[isa], *FLAGS, f"-DISA={isa}", f"-DGREENROOM_{isa.upper()}"]
+    output_of(*compiler, header := common_header(folder))  # precompiles it
+    compile = [*compiler, "-include", header, "-c"]
     objects = [folder / f"{source.stem}.o" for source in SOURCES]
     with ThreadPoolExecutor(usable_cores()) as pool:
-        list(pool.map(lambda source, to: output_of(*compiler, "-c", source, "-o", to), SOURCES, objects))
+        list(pool.map(lambda source, to: output_of(*compile, source, "-o", to), SOURCES, objects))
     output_of(*compiler, *objects, "-pthread", "-o", folder / isa)
     return folder / isa
 
