@@ -20,6 +20,8 @@ from greenroom.spec.text_files import read_json_object
 OWN_LAYERS = "mtp"  # in place of a drafter's name
 _KIND = "speculators_model_type"
 _TRANSFORMERS_DFLASH = "muse_glimmer_assistant"
+# Heads in their authors' own formats pass for a Llama or a Qwen, but for these fields.
+_UNCONVERTED = ("draft_vocab_size", "dflash_config")
 _DEEPSEEKS = ("deepseek_v3", "deepseek_v32", "glm_moe_dsa")
 _QWENS = ("qwen3", "qwen3_next", "qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text")
 _DEFAULTS: dict[str, Json] = {
@@ -44,6 +46,10 @@ _NAMES = {
 
 
 def is_head(raw: Json) -> bool:
+    return _has_known_format(raw) or any(field in raw for field in _UNCONVERTED)
+
+
+def _has_known_format(raw: Json) -> bool:
     return _KIND in raw or raw.get("model_type") == _TRANSFORMERS_DFLASH
 
 
@@ -51,6 +57,11 @@ def read_head_config(folder: Path, target: Checkpoint) -> HeadCheckpoint:
     """It has no tensors yet, so a head that cannot run is refused before they are fetched."""
     path = folder / "config.json"
     raw = read_json_object(path)
+    if not _has_known_format(raw):
+        raise SetupError(
+            f"{folder} is a drafting head, but not in the speculators format.",
+            "Convert it with `speculators convert`, from the package of that name.",
+        )
     if raw.get(_KIND, "dflash") not in get_args(Kind):
         raise SetupError(
             f"{folder} is a drafting head of the kind {raw[_KIND]!r}, which is not supported.",
@@ -115,6 +126,8 @@ def _parse(raw: Json, folder: Path, target: ModelConfig) -> HeadCheckpoint:
     given = {name: value for name, value in raw.items() if value is not None}
     switches = msgspec.convert(_DEFAULTS.get(kind, {}) | given, Switches)
     config = _layer_config(kind, {"model_type": "qwen3"} | raw["transformer_layer_config"], folder)
+    if given.get("target_hidden_size", config.hidden_size) != config.hidden_size:
+        raise ValueError("a target_hidden_size other than the head's own hidden size is not supported")
     windows, most = list(config.windows), None
     if kind == "mtp":
         taps, windows = [config.num_hidden_layers], [None]

@@ -3,17 +3,15 @@
 import logging
 from typing import cast
 
-import numpy as np
 from msgspec.structs import replace
 
 from greenroom.kernels.backend import Backend, Capacity, Executor, Forward
 from greenroom.kernels.draft_ops import HeadBackend
-from greenroom.kernels.weights import Dense, Weight
 from greenroom.kv.keys import identity_key
 from greenroom.kv.sizing import head_working_bytes
 from greenroom.spec.checkpoint import Checkpoint
 from greenroom.spec.errors import SetupError
-from greenroom.spec.head_config import EMBEDDING, LM_HEAD, HeadCheckpoint, Kind
+from greenroom.spec.head_config import Kind
 from greenroom.spec.machine import usable_cores
 from greenroom.spec.options import BatchOptions, DraftOptions, WorkerOptions
 from greenroom.transport.messages import CacheInfo
@@ -22,9 +20,8 @@ from greenroom.workers.heads.dspark import DSpark
 from greenroom.workers.heads.eagle import Eagle, ParallelEagle
 from greenroom.workers.heads.head import Head
 from greenroom.workers.heads.mtp import Mtp
+from greenroom.workers.heads.sharing import without_copies
 from greenroom.workers.loading.loader import Loader
-from greenroom.workers.loading.sources import open_source
-from greenroom.workers.loading.weights import stored_name
 from greenroom.workers.models.llama import Llama
 
 log = logging.getLogger(__name__)
@@ -36,7 +33,6 @@ HEADS: dict[Kind, type[Head]] = {
     "dspark": DSpark,
     "mtp": Mtp,
 }
-_COMPARED_ROWS = 1024  # at once
 
 
 def refuse_head(backend: str) -> SetupError:
@@ -60,7 +56,7 @@ class HeadLoader:
         if not isinstance(backend, HeadBackend):
             raise refuse_head(f"The back end {backend.description}")
         self._backend: HeadBackend = backend
-        self.checkpoint = _without_copies(draft.head, target)
+        self.checkpoint = without_copies(draft.head, target)
         self.limits = draft.head.limits(draft.most_tokens, batch.num_slots)
         self.stores = draft.head.stores
         self.working_bytes = head_working_bytes(draft.head, self.limits, batch)
@@ -102,24 +98,3 @@ class HeadLoader:
             head_guesses=self.limits.guesses,
             head_positions=self.limits.positions,
         )
-
-
-def _without_copies(head: HeadCheckpoint, target: Checkpoint) -> HeadCheckpoint:
-    """A head that has no embedding or LM head uses the model's, which is in memory already."""
-    tensors = dict(head.weights.tensors)
-    originals = {EMBEDDING: EMBEDDING}
-    if not head.token_ids:
-        originals[LM_HEAD] = EMBEDDING if target.config.tie_word_embeddings else LM_HEAD
-    for name in originals.keys() & tensors.keys():
-        source = open_source(target)
-        original = stored_name(source, originals[name])
-        if original in source and _are_equal(open_source(head.weights).read(name), source.read(original)):
-            del tensors[name]
-    return replace(head, weights=replace(head.weights, tensors=tensors))
-
-
-def _are_equal(one: Weight, other: Weight) -> bool:
-    if not (isinstance(one, Dense) and isinstance(other, Dense) and one.shape == other.shape):
-        return False
-    runs = (slice(first, first + _COMPARED_ROWS) for first in range(0, one.shape[0], _COMPARED_ROWS))
-    return all(np.array_equal(one.select(run).to_float32(), other.select(run).to_float32()) for run in runs)

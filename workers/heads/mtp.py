@@ -6,8 +6,8 @@ from greenroom.workers.heads.attention import GatedWriter, LatentWriter, PlainWr
 from greenroom.workers.heads.stepping import FIRST_KEY, SteppingHead
 from greenroom.workers.loading.weights import Weights
 from greenroom.workers.models.deepseek import feed_forward as deepseek_feed_forward
-from greenroom.workers.models.qwen3_5 import feed_forward as qwen_feed_forward
 from greenroom.workers.models.llama import Block, Llama, Mlp, RmsNorm
+from greenroom.workers.models.qwen3_5 import feed_forward as qwen_feed_forward
 
 
 def _blocks(checkpoint: HeadCheckpoint, weights: Weights) -> tuple[Writer, Block]:
