@@ -17,13 +17,16 @@ def _difference(new: CacheInfo, old: CacheInfo) -> str | None:
     if new.model_key == old.model_key:
         return None
     if new.weights_key != old.weights_key:
-        return "it has other weights"
+        return "it has other weights, or another drafting head"
     if new.numerics != old.numerics:
         return (
             f"its numerics are {new.numerics!r}, not {old.numerics!r}, so their answers could differ. "
             "Set mixed_numerics = true in the topology to allow that"
         )
-    return "its KV blocks have other keys. Give both the same --kv-codec and mixed_numerics"
+    return (
+        "its KV blocks have other keys. Give both the same --kv-codec and mixed_numerics, "
+        "and any head the same --draft-quantization"
+    )
 
 
 def _refusal(engine: Engine, others: list[Engine]) -> str | None:
