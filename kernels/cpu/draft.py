@@ -44,9 +44,9 @@ class DraftRecorder:
         self._ops.program.remember(self._native(ring), self._rows_for(ring, x).native)
 
     def recall(self, ring: Ring, offset: int, own: "Value | None" = None) -> "Symbol":
-        own = own and self._rows_for(ring, own)
+        rows = None if own is None else self._rows_for(ring, own)  # held, or `out` could get its buffer
         out = self._ops.new(ring.width)
-        self._ops.program.recall(self._native(ring), offset, own and own.native, out.native)
+        self._ops.program.recall(self._native(ring), offset, rows and rows.native, out.native)
         return out
 
     def _rows_for(self, ring: Ring, x: "Value") -> "Symbol":

@@ -39,7 +39,7 @@ class Rounds:
             tables = [array("i", itertools.islice(blocks, count))[::-1] for _ in groups]
             sampler = engine.runner.backend.sampler(SamplingParams(seed=seed, logprobs=0), len(prompt))
             self.states.append(SequenceState(array("i", prompt), tables, sampler, slot=len(prompts) - seed))
-        for start in range(0, max(map(len, prompts)) - 1, 30):
+        for start in range(0, max(map(len, prompts), default=0) - 1, 30):
             spans = [(state, start, min(30, len(state.tokens) - 1 - start), 0) for state in self.states]
             engine.runner.executor.run([span for span in spans if span[2] > 0])
 

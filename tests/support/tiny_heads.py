@@ -246,6 +246,8 @@ def write_deepseek_mtp(folder, target):
     _add_tensors(folder, {name + part.replace("post_norm", "shared_head.norm"): own[part] for part in own})
     target._keys_to_ignore_on_load_unexpected = [name]
     head = MtpModel.from_pretrained(target).eval()
+    # GLM's layer also returns its indexer's choice, which transformers' MTP layer does not expect.
+    head.layers[0].mtp_block.register_forward_hook(lambda _, x, y: y[0] if isinstance(y, tuple) else y)
 
     def forward(states, ids):
         return head.forward_layer(0, states, torch.arange(1, ids.shape[1] + 1)[None], None, input_ids=ids)
