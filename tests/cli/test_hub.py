@@ -14,13 +14,15 @@ import pytest
 
 from greenroom.cli.hub import find_checkpoint
 from greenroom.spec.errors import SetupError
+from support.checkpoints import write_checkpoint
 from support.gguf_files import Type, convert
+from support.tiny_heads import write_eagle3
 
 COMMIT = "c0" * 20
 # The hub's client reads its settings once, on import, so each look-up has a process of its own.
 FIND = """
 import sys
-from greenroom.cli.hub import find_checkpoint, find_config
+from greenroom.cli.hub import find_checkpoint, find_config, find_drafter
 from greenroom.spec.errors import SetupError
 try:
     print({found}, end="")
@@ -169,3 +171,15 @@ def test_a_plan_fetches_the_config_alone(hub, tiny):
     (repo / "model.safetensors").touch()
     assert hub.find("me/tiny", found=config).endswith("config.json") and hub.fetched() == {"config.json"}
     assert "is not downloaded" in hub.find("me/tiny:q8.gguf", found=config) and hub.requests == []
+
+
+def test_a_heads_weights_are_fetched_once_and_only_if_it_fits(hub, tmp_path):
+    write_eagle3(hub.repo("me/head"), write_checkpoint(model := tmp_path / "model"))
+    write_checkpoint(other := tmp_path / "other", hidden_size=48)
+    found = "find_drafter('me/head', find_checkpoint(sys.argv[1])).kind"
+    assert "its hidden size is 96, not 48" in hub.find(other, found=found)
+    assert hub.fetched() == {"config.json"}
+    assert hub.find(model, found=found) == "eagle3"
+    assert hub.fetched() - {"config.json"} == {"model.safetensors"}
+    assert hub.find(model, found=found) == "eagle3"
+    assert hub.requests == []
