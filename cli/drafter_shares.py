@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from greenroom.kv.sizing import kv_bytes_per_token
+from greenroom.spec.block_layout import PAGE_TOKENS
 from greenroom.spec.checkpoint import Checkpoint
 from greenroom.spec.families.foreign import TRANSFORMERS
 from greenroom.spec.machine import usable_cores
@@ -30,6 +31,8 @@ def drafter_options(
         threads=worker.threads if shares_cores else usable_cores(among=set(host.cores or ())),
         quantization=model.draft.quantization,
         kv_cache_bytes=cache_bytes and max(cache_bytes, _LEAST_CACHE_BYTES),
+        is_guest=is_alike
+        and topology.actors[name].host == topology.actors[topology.peer(name, "worker")].host,
         weight_cache=worker.weight_cache,
         weight_cache_bytes=worker.weight_cache_bytes,
     )
@@ -54,4 +57,8 @@ def is_apart(topology: Topology, name: str, options: dict[str, WorkerOptions]) -
 
 
 def _cache_ratio(draft: Checkpoint, target: Checkpoint) -> float:
-    return kv_bytes_per_token(draft.config, "float16") / kv_bytes_per_token(target.config, "float16")
+    """A draft model's windows are kept whole."""
+    whole = (
+        sum(store.block_bytes(PAGE_TOKENS, "float16") for store in draft.config.cache_stores) / PAGE_TOKENS
+    )
+    return whole / kv_bytes_per_token(target.config, "float16")

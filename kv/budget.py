@@ -16,9 +16,10 @@ class Budget:
     def __init__(self, options: WorkerOptions, before: DeviceMemory) -> None:
         """`before` is from before anything is loaded."""
         share = options.gpu_memory_utilization or DEFAULT_UTILIZATION * options.memory_share
-        self.size = min(int(share * before.total), before.free + before.held)
+        wanted = int(share * before.total) + before.context * options.is_guest
+        self.size = min(wanted, before.free + before.held)
         self._origin = f"{share:.0%} of {format_size(before.total)}"
-        if self.size < int(share * before.total):
+        if self.size < wanted:
             self._origin = f"all that is free, which is under {self._origin}"
         self._reserve = min(int(_RESERVE_SHARE * before.total), _LARGEST_RESERVE)
         self._before = before

@@ -61,6 +61,7 @@ class WorkerOptions(msgspec.Struct, frozen=True, kw_only=True):
     weight_cache: str = "off"  # one of WEIGHT_CACHE_MODES
     weight_cache_bytes: int = 20 * 10**9
     memory_share: float = 1.0  # of the default KV cache or GPU budget, which a device's engines divide
+    is_guest: bool = False  # in the process and on the device of a worker, which pays for their context
     exact: bool = False
     enforce_eager: bool = False
     gpu_memory_utilization: float | None = None

@@ -37,6 +37,7 @@ _HONOURED_OPTIONS = (
     "kv_cache_bytes",
     "max_model_len",
     "memory_share",
+    "is_guest",
     "weight_cache",  # nothing is packed, so there is nothing to keep
     "weight_cache_bytes",
     *_GPU_OPTIONS,

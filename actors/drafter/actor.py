@@ -12,7 +12,7 @@ from greenroom.transport.actor import Actor, PeerDown, PeerUp, Runtime
 from greenroom.transport.messages import Draft, DrafterReady, Drafts, Propose
 
 # By name, so that a drafter with no model loads no model code.
-_MODEL_LOADER = "greenroom.workers.drafting.model_drafter:load_model_drafter"
+_MODEL_LOADER = "greenroom.workers.drafting.startup:load_model_drafter"
 
 
 class ModelDrafter(Protocol):

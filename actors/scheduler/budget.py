@@ -9,7 +9,7 @@ from greenroom.transport.messages import Draft
 
 class Choice(NamedTuple):
     guesses: dict[int, list[int]]  # by sequence
-    gain: float  # the tokens a second that it expects, over those of a step with no drafting
+    speedup: float  # the tokens a second that it expects, over those of a step with no drafting
 
 
 def better_drafts(drafts: list[Draft], min_confidence: float) -> list[Draft]:

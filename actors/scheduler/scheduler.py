@@ -343,7 +343,8 @@ class Scheduler:
             if draft:
                 guesses[sequence.id] = draft[1 - sequence.gap :]
         too_few = self.overlaps and sum(map(len, guesses.values())) < WORTH_A_GAP * len(streams)
-        return {} if too_few else guesses
+        has_waited = drafts and not self._in_flight  # for them, so the gap is there already
+        return {} if too_few and not has_waited else guesses
 
     def _fit_draft(self, sequence: Sequence, draft: list[int]) -> list[int]:
         """Returns as much of it as fits. A guess is never worth preempting for."""

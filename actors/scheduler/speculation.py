@@ -6,15 +6,13 @@ from dataclasses import dataclass
 
 from greenroom.actors.scheduler.budget import better_drafts, choose
 from greenroom.actors.scheduler.draft_sources import DraftSource
+from greenroom.actors.scheduler.pacing import WORTHWHILE, Pacing
 from greenroom.actors.scheduler.scheduler import WORTH_A_GAP, Scheduler
 from greenroom.actors.scheduler.step_cost import StepCost
 from greenroom.transport.actor import Runtime
 from greenroom.transport.messages import Draft, Drafts, Prices
 
 LEAST_CONFIDENCE = 0.08
-WORTHWHILE_GAIN = 1.05
-_LEARNING_RATE = 0.1
-_OVERLAPPED_REST = 8  # steps. A learned source keeps steps from overlapping, even if it guesses nothing
 
 
 @dataclass(frozen=True)
@@ -41,8 +39,7 @@ class Speculation:
         self._runtime = runtime
         self._clock = clock
         self._round: Round | None = None
-        self._rest = 0  # steps to go without asking
-        self._gain = 1.0  # of recent rounds
+        self._pacing = Pacing()
 
     @property
     def is_waiting(self) -> bool:
@@ -59,7 +56,7 @@ class Speculation:
 
     def needs_results(self, scheduler: Scheduler) -> bool:
         """Whether the next step should wait for those in flight, so that a round can come between."""
-        if self._rest or not scheduler.has_steps_in_flight:
+        if self._pacing.is_resting or not scheduler.has_steps_in_flight:
             return False
         return any(source.is_learned for source in self._free()) and bool(scheduler.streams())
 
@@ -69,9 +66,9 @@ class Speculation:
         if not sources or scheduler.busy or not (streams := scheduler.streams()):
             return
         is_learned = any(source.is_learned for source in sources)
-        self._rest = min(self._rest, self._longest_rest(len(streams), is_learned and scheduler.overlaps))
-        if self._rest or (is_learned and scheduler.has_steps_in_flight):
-            self._rest = max(0, self._rest - 1)
+        if self._pacing.skips(len(streams), is_learned and scheduler.overlaps):
+            return
+        if is_learned and scheduler.has_steps_in_flight:
             return
         self.number += 1
         prices = self._prices(len(streams))
@@ -83,7 +80,7 @@ class Speculation:
             self._runtime.post(DraftDeadline(self.number), deadline_s)
 
     def hear(self, message: Drafts | DraftDeadline) -> bool:
-        """True if the open round now waits for nothing."""
+        """True if the open round now waits for nothing. A deadline ends its wait for the drafter."""
         round = self._round if message.round == self.number else None
         source = self.head if isinstance(message, Drafts) and message.is_from_head else self.drafter
         if isinstance(message, Drafts) and source:
@@ -102,22 +99,22 @@ class Speculation:
         self._round = None
         if round is None or not streams:  # since it opened, they have ended or a prompt has come
             return {}
-        drafts = better_drafts(round.drafts, round.prices.min_confidence)
+        under_way = {sequence.id for sequence in streams if not sequence.gap}
+        most = {each.id: scheduler.most_guesses(each) + (each.id in under_way) for each in streams}
+        drafts = [draft.cut(most[draft.sequence_id]) for draft in round.drafts if draft.sequence_id in most]
+        drafts = better_drafts(drafts, round.prices.min_confidence)
         step_s = self.cost.seconds(len(streams))
         drafting = (self._clock() - round.began) / step_s if round.is_learned and step_s else 0.0
-        under_way = {sequence.id for sequence in streams if not sequence.gap}
-        guesses, gain = choose(self.cost, len(streams), drafts, drafting, under_way)
-        self._gain += _LEARNING_RATE * (gain - self._gain)
-        # Drafting takes time for each stream. After a round that gained little, a batch of n streams
-        # rests for n - 1 steps, so fruitless drafting costs what it costs a single stream.
-        spoils_overlap = (
-            scheduler.overlaps and not round.is_learned
-        )  # which a learned source has done already
-        expected = max(gain, self._gain) if round.is_learned else gain
-        if expected < max(WORTHWHILE_GAIN, 1 + WORTH_A_GAP * spoils_overlap) and not round.is_catching_up:
-            self._rest = self._longest_rest(len(streams), round.is_learned and scheduler.overlaps)
-            if spoils_overlap:
-                return {}
+        guesses, speedup = choose(self.cost, len(streams), drafts, drafting, under_way)
+        if not round.is_catching_up:  # which is an investment, and says nothing of the rounds to come
+            self._pacing.observe(speedup)
+            expected = max(speedup, self._pacing.speedup) if round.is_learned else speedup
+            # No step can be queued behind one with drafts. A learned round has paid that price already.
+            spoils_overlap = scheduler.overlaps and not round.is_learned
+            if expected < max(WORTHWHILE, 1 + WORTH_A_GAP * spoils_overlap):
+                self._pacing.rest(len(streams), round.is_learned and scheduler.overlaps, expected)
+                if spoils_overlap:
+                    return {}
         guessers = {draft.sequence_id: draft.guesser for draft in drafts}
         for sequence in streams:
             sequence.guessed_by = guessers.get(sequence.id, "")
@@ -133,11 +130,8 @@ class Speculation:
     def _free(self) -> list[DraftSource]:
         return [source for source in self._sources() if not source.owes_answer]
 
-    def _longest_rest(self, streams: int, costs_overlap: bool) -> int:
-        return streams - 1 + _OVERLAPPED_REST * costs_overlap
-
     def _prices(self, streams: int) -> Prices:
         """The more that drafts gain, the less a token is worth, and so the surer a guess must be."""
-        step_s, gain = self.cost.seconds(streams), max(1.0, self._gain)
+        step_s, speedup = self.cost.seconds(streams), max(1.0, self._pacing.speedup)
         row = streams * (self.cost.growth(streams) - 1)  # in tokens of a plain step
-        return Prices(max(LEAST_CONFIDENCE, row * gain), step_s / streams / gain, step_s)
+        return Prices(max(LEAST_CONFIDENCE, row * speedup), step_s / streams / speedup, step_s)

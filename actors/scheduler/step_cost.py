@@ -58,6 +58,6 @@ class StepCost:
         }
         surprise = math.log(slow / quick) - sum(self._exponents[o] * share for o, share in shares.items())
         surprise = max(-_LARGEST_SURPRISE, min(_LARGEST_SURPRISE, surprise))
-        gain = _LEARNING_RATE * surprise / (0.1 + sum(share * share for share in shares.values()))
+        nudge = _LEARNING_RATE * surprise / (0.1 + sum(share * share for share in shares.values()))
         for octave, share in shares.items():
-            self._exponents[octave] = max(0.0, min(1.0, self._exponents[octave] + gain * share))
+            self._exponents[octave] = max(0.0, min(1.0, self._exponents[octave] + nudge * share))

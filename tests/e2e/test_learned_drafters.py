@@ -70,6 +70,7 @@ def test_a_copy_of_the_model_is_always_right_at_any_temperature(target, plain, t
         assert server.metric("vllm:spec_decode_num_drafts_total") == server.metric(VERIFIED, position="0")
         assert server.metric("vllm:spec_decode_num_accepted_tokens_per_pos_total") == server.metric(ACCEPTED)
         assert answers(server) == plain and "Traceback" not in server.log()
+        assert (server.log().count("KV cache:"), server.log().count("Draft model: KV cache:")) == (2, 1)
 
 
 @pytest.mark.skipif(len(allowed_cpus()) < 2, reason="the drafter needs a core of its own")

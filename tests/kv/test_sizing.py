@@ -2,10 +2,12 @@ import json
 
 import pytest
 
+from greenroom.kv.budget import Budget
 from greenroom.kv.sizing import plan_cache, working_bytes
 from greenroom.spec.cache_shape import shape_cache
 from greenroom.spec.checkpoint import read_model_config
 from greenroom.spec.errors import SetupError
+from greenroom.spec.machine import DeviceMemory
 from greenroom.spec.options import BatchOptions, WorkerOptions
 
 CONFIG = {
@@ -69,3 +71,10 @@ def test_the_plan_and_its_reason(plan, spare_blocks, options, num_blocks, contex
 def test_what_cannot_fit_is_refused(plan, spare_blocks, options, message):
     with pytest.raises(SetupError, match=message):
         plan(spare_blocks * BLOCK, **options)
+
+
+def test_a_draft_model_is_not_charged_for_the_context_of_its_workers_process():
+    before = DeviceMemory(total=8 << 30, free=1600 << 20, context=1 << 30, tensors=0, code=0)
+    Budget(WorkerOptions(memory_share=0.1, is_guest=True), before).check_weights(150 << 20)
+    with pytest.raises(SetupError, match="no room"):
+        Budget(WorkerOptions(memory_share=0.1), before).check_weights(150 << 20)

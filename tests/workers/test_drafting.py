@@ -153,6 +153,21 @@ def test_a_likely_outcome_has_its_draft_ready(accepted, choice):
     )
 
 
+def test_drafting_ahead_neither_starves_a_new_sequence_nor_works_for_one_that_has_paused():
+    rig = Rig(works_ahead=True)
+    old, new = rig.add([1, 2, 3]), rig.add(list(range(20)) * 4)
+    for _ in range(3):
+        drafts = rig.propose([old, new])
+        rig.drafter.work_ahead(Interruption(4))
+        rig.tokens[old].append(5)
+        rig.tokens[new].append(5)
+    assert drafts.keys() == {old, new}
+    rig.propose([])
+    passes = rig.model.passes
+    rig.drafter.work_ahead(threading.Event())
+    assert rig.model.passes == passes
+
+
 class TimedGuesser:
     """A pass takes a second, and its guesses have a fixed chance."""
 
@@ -205,7 +220,7 @@ def test_a_guesser_that_was_useless_is_taken_up_again_when_the_text_changes():
         drafted.append(drafting.gain(1, prices) > 0)
         if drafted[-1]:
             drafting.grow([new_chain()], prices, guesser.now)
-    assert sum(drafted[1000:2000]) < 200 and all(drafted[2500:])
+    assert sum(drafted[1000:2000]) < 500 and all(drafted[2500:])
 
 
 @pytest.mark.parametrize("truth", [0.2, 0.95])

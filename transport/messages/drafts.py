@@ -63,6 +63,9 @@ class Draft(Record, frozen=True):
     confidences: list[float]  # that each token, and all before it, are right
     guesser: str = "suffix"  # or "model", or "head"
 
+    def cut(self, most: int) -> "Draft":
+        return Draft(self.sequence_id, self.token_ids[:most], self.confidences[:most], self.guesser)
+
     def worth(self, min_confidence: float) -> float:
         """The tokens that it is expected to give, less the price of its rows."""
         return sum(each - min_confidence for each in self.confidences if each > min_confidence)
@@ -74,5 +77,5 @@ class Drafts(Message, frozen=True):
     round: int
     drafts: list[Draft]
     is_from_head: bool = False
-    is_catching_up: bool = False  # it expects to gain, once its model has read the sequences
+    is_catching_up: bool = False  # its model is reading the sequences, and expects to gain from then on
     foreseen: tuple[int, int] = (0, 0)  # of the sequences that it drafted ahead for: hits, and all

@@ -46,6 +46,7 @@ class Drafting:
         most, until = self._guesser.most_chains, began + prices.patience_s
         for first in range(0, len(chains), most):
             growing, is_later = chains[first : first + most], False
+            self._yields[1].pass_up()  # in case none follows
             while growing:
                 self._extend(growing, is_later)
                 growing, is_later = self._worth_a_pass(growing, prices, until), True

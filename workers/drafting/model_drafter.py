@@ -1,13 +1,12 @@
 """A draft model as a source of drafts: which sequences it follows, and when it reads their backlog."""
 
-import logging
 import threading
 import time
 from array import array
 
 from greenroom.kernels.backend import Backend
 from greenroom.kv.keys import scope_key
-from greenroom.spec.options import BatchOptions, Deployment, DraftOptions
+from greenroom.spec.options import BatchOptions, DraftOptions
 from greenroom.transport.messages import CacheInfo, Draft, DraftContext, Drafts, Prices, Propose
 from greenroom.workers.drafting.draft_cache import DraftCache, Stream
 from greenroom.workers.drafting.draft_model import DraftModel, ModelChain
@@ -16,30 +15,12 @@ from greenroom.workers.drafting.foresight import DEPTH, Foresight, Tree
 from greenroom.workers.drafting.odds import drafting_params
 from greenroom.workers.drafting.passes import Cost
 from greenroom.workers.runner import Runner
-from greenroom.workers.startup import start_runner
-
-log = logging.getLogger(__name__)
 
 _MOST_LAG = 12  # tokens that a round's first pass may have to read for a sequence
 _CHUNK = 32  # tokens of backlog at a time, at least
 _LEAST_HINT = 0.25  # the confidence at which a hint repays its row in the draft model's pass
 _SURE_HINTS = 3.0  # tokens. With a suffix draft that is worth more, the model could add little
 BATCH = BatchOptions(max_num_seqs=32, max_num_batched_tokens=256)
-
-
-def load_model_drafter(deployment: Deployment, name: str) -> "ModelDrafter":
-    served = deployment.model_of(name)
-    assert served.draft.model is not None
-    log.info("Loading the draft model %s", served.draft.model.path)
-    runner, cache = start_runner(served.draft.model, deployment.worker_options(name), BATCH)
-    return ModelDrafter(
-        runner,
-        DraftCache(cache, served.batch.enable_prefix_caching),
-        cache,
-        served.draft,
-        served.checkpoint.config.vocab_size,
-        works_ahead=name in deployment.drafters_apart,
-    )
 
 
 class ModelDrafter:
@@ -70,28 +51,30 @@ class ModelDrafter:
 
     def propose(self, request: Propose, hints: list[Draft]) -> Drafts:
         began, prices = time.perf_counter(), request.prices
-        self._prices, self._asked = prices, []
+        self._prices = prices
         for context in request.ended:
             self._update(context)
             self._cache.release(self._streams.pop(context.sequence_id))
         by_id = {hint.sequence_id: hint for hint in hints}
         drafts, wanting, hits, foreseen = list(hints), {}, 0, 0
-        for context in request.streams:
-            stream, tree = self._update(context)
-            self._asked.append(stream)
+        updated = list(map(self._update, request.streams))
+        self._asked = [stream for stream, _ in updated]
+        for context, (stream, tree) in zip(request.streams, updated, strict=True):
             most, hint = min(context.most, self._most_tokens), by_id.get(stream.id)
             tree = tree if self._works_ahead and most else None
             foreseen += tree is not None
             if tree and (chain := self._recall(tree)):
                 hits += 1
                 drafts.append(chain.draft(stream.id, "model", most))
-            elif most and not (hint and hint.worth(prices.min_confidence) > _SURE_HINTS):
+            elif most and not (hint and hint.cut(most).worth(prices.min_confidence) > _SURE_HINTS):
                 wanting[stream] = context
 
         gain = self._drafting.gain(len(wanting), prices, self._row.seconds)
-        is_behind = False
-        if gain and not self._works_ahead:
-            is_behind = self._catch_up(wanting, gain * prices.token_s, began)
+        is_catching_up = False
+        if gain and self._works_ahead:
+            is_catching_up = any(self._is_behind(stream) for stream in wanting)
+        elif gain:
+            is_catching_up = self._catch_up(wanting, gain * prices.token_s, began)
         chains = {}
         for stream, context in wanting.items() if gain else ():
             if chain := self._plant(stream, min(context.most, self._most_tokens)):
@@ -102,16 +85,17 @@ class ModelDrafter:
         for stream, chain in chains.items():
             self._trees[stream].num_offered = len(chain.guesses)
             drafts.append(chain.draft(stream.id, "model"))
-        return Drafts(request.round, drafts, False, is_behind, (hits, foreseen))
+        return Drafts(request.round, drafts, False, is_catching_up, (hits, foreseen))
 
     def work_ahead(self, is_wanted: threading.Event) -> None:
-        for stream in self._asked:
+        """Backlog comes first: it keeps a sequence from any draft, and a miss only delays one."""
+        for stream in sorted(self._asked, key=lambda stream: stream.lag):
+            while stream not in self._trees and not is_wanted.is_set() and self._is_behind(stream):
+                self._read(stream, _CHUNK)
             if stream not in self._trees:
                 self._plant(stream, 1)
-        self._foresight.grow(list(self._trees.values()), self._prices.min_confidence, is_wanted)
-        for stream in sorted(self._asked, key=lambda stream: stream.lag):
-            while stream not in self._trees and not is_wanted.is_set() and self._read(stream, 2 * _CHUNK):
-                pass
+        trees = [self._trees[stream] for stream in self._asked if stream in self._trees]
+        self._foresight.grow(trees, self._prices.min_confidence, is_wanted)
 
     def forget_streams(self) -> None:
         for stream in self._streams.values():
@@ -166,38 +150,39 @@ class ModelDrafter:
     def _catch_up(self, wanting: dict[Stream, DraftContext], gain_s: float, began: float) -> bool:
         """Reads backlog for as long as the round would have saved, and only where the rest can repay it.
 
-        True if some is left that is worth reading.
+        True if it found any that was worth reading.
         """
         until, each_s = began + min(gain_s, self._prices.patience_s / 2), gain_s / len(wanting)
         behind = [stream for stream in wanting if stream.lag > _MOST_LAG]
         for stream in behind:
             self._cache.adopt(stream)
+        found = False
         for stream in sorted(behind, key=lambda stream: stream.lag):
-            rounds_left = wanting[stream].tokens_left / 2
-            while stream.lag > _MOST_LAG and stream.lag * (row_s := self._row.seconds) < rounds_left * each_s:
+            worth_s = each_s * wanting[stream].tokens_left / 2  # in the rounds that it may have left
+            while stream.lag * (row_s := self._row.seconds) < worth_s and self._is_behind(stream):
+                found = True
                 if (time_left := until - time.perf_counter()) <= 0:
                     return True
-                if not self._read(stream, max(_CHUNK, int(time_left / row_s) if row_s else 0)):
-                    break
-        return False
+                self._read(stream, max(_CHUNK, int(time_left / row_s) if row_s else 0))
+        return found
 
-    def _read(self, stream: Stream, most: int) -> bool:
-        """False if it has no backlog, or no room."""
-        self._cache.adopt(stream)
-        count = min(most, stream.lag - 1, self._model.most_rows)
-        if not count or not self._cover(stream, len(stream.tokens)):
-            return False
-        began = time.perf_counter()
+    def _is_behind(self, stream: Stream) -> bool:
+        """Whether it has a backlog that the cache lacks, and blocks to read it into."""
+        if stream.lag > _MOST_LAG:
+            self._cache.adopt(stream)
+        return stream.lag > _MOST_LAG and self._cover(stream, len(stream.tokens))
+
+    def _read(self, stream: Stream, most: int) -> None:
+        began, count = time.perf_counter(), min(most, stream.lag - 1, self._model.most_rows)
         self._model.read(stream, count)
         if count >= _CHUNK:  # fewer take longer for each
             self._row.observe(time.perf_counter() - began, count)
-        return True
 
     def _cover(self, stream: Stream, positions: int) -> bool:
         """Sequences that are not decoding now give way."""
         if self._cache.cover(stream.blocks, positions):
             return True
-        for other in self._streams.values():
+        for other in self._streams.values() if positions <= self._cache.longest else ():
             if other.blocks and other not in self._asked:
                 self._trees.pop(other, None)
                 self._cache.release(other)

@@ -39,6 +39,7 @@ class PassYield:
         return total / self._chains
 
     def observe(self, chain: Chain, first_new: int) -> None:
+        self._passed_up = 0
         self._add(chain.chances[first_new:], is_open=len(chain.guesses) < chain.most)
         if self._chains > _MEMORY:
             self._forget()
@@ -46,7 +47,7 @@ class PassYield:
     def pass_up(self) -> None:
         """Nothing is learned from a pass that is not made, so hope returns. The text may have changed."""
         self._passed_up += 1
-        if self._passed_up % _MEMORY == 0:
+        if self._passed_up % (_MEMORY // 4) == 0:
             self._forget()
 
     def _add(self, chances: list[float], is_open: bool) -> None:

@@ -97,6 +97,27 @@ def test_a_late_drafter_is_not_waited_for_nor_asked_again_until_it_answers():
     assert rounds.close(Drafts(rounds.ask().round, [Draft(0, [6], [0.9])])) == {0: [6]}
 
 
+@pytest.mark.parametrize("streams", [1, 4])
+@pytest.mark.parametrize("delay", [0.05, 0.25, 2.0])
+def test_a_drafter_that_only_takes_time_costs_about_a_hundredth_of_it(streams, delay):
+    rounds, steps = Rounds(streams, has_model=True), 6000
+    rounds.speculation.cost.observe(streams, streams, 1.0)
+    for _ in range(steps):
+        if request := rounds.ask():
+            rounds.now += min(delay, 1.5)
+            rounds.close(DraftDeadline(request.round) if delay > 1.5 else Drafts(request.round, []))
+            rounds.speculation.hear(Drafts(request.round, []))
+    assert 0 < rounds.now < 0.015 * steps
+
+
+def test_guesses_past_the_end_of_an_answer_count_for_nothing():
+    rounds = Rounds(1)
+    while len(rounds.rig.tokens[0]) < 98:
+        rounds.rig.step()
+    long, sure = Draft(0, [5] * 9, [0.5] * 9, "suffix"), Draft(0, [6], [0.7], "model")
+    assert rounds.close(Drafts(rounds.ask().round, [long, sure])) == {0: [6]}
+
+
 @pytest.mark.parametrize(("drafting_s", "rests"), [(0.0, False), (1.0, True)])
 def test_the_time_that_drafts_take_counts_against_them(drafting_s, rests):
     rounds = Rounds(2, has_model=True)
