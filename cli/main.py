@@ -9,6 +9,7 @@ from greenroom.cli import cache, evaluate, keygen, node, serve, topology
 from greenroom.cli.bench import command as bench
 from greenroom.cli.chat import command as chat
 from greenroom.cli.plan import command as plan
+from greenroom.cli.train_drafter import command as train_drafter
 from greenroom.spec.errors import SetupError
 
 # Each module has a docstring, `USAGE`, `add_arguments(parser)` and `run(arguments)`.
@@ -22,6 +23,7 @@ COMMANDS = {
     "bench": bench,
     "eval": evaluate,
     "cache": cache,
+    "train-drafter": train_drafter,
 }
 
 

@@ -6,6 +6,7 @@ model computes, and passes of its own that make the guesses. All share one cache
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from types import EllipsisType
 from typing import NamedTuple, Protocol, runtime_checkable
 
 from greenroom.kernels.backend import Capacity, Executor, Forward
@@ -21,6 +22,9 @@ class Ring:
     slots: int
     length: int
     width: int
+
+
+Places = tuple[Array, Array] | EllipsisType  # some rows of a ring, as their slots and places, or all
 
 
 class DraftOps(Protocol):
@@ -56,7 +60,7 @@ class Pass(NamedTuple):
 
 
 class PassExecutor(Executor, Protocol):
-    def remembered(self, ring: Ring) -> Array:
+    def remembered(self, ring: Ring, only: Places = ...) -> Array:
         """[slot, place, column] in 32-bit floats, valid until the next step. It starts as zeros."""
 
 

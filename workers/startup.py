@@ -63,6 +63,7 @@ def start_runner(
     batch: BatchOptions,
     backend: Backend | None = None,
     draft: DraftOptions | None = None,
+    wrap: Callable[[Forward], Forward] = lambda model: model,
 ) -> tuple[Runner, CacheInfo]:
     if needs_transformers(checkpoint, options):
         _refuse_sparsity(options, "the transformers back end")
@@ -80,7 +81,7 @@ def start_runner(
 
     def build(weights: Weights) -> Forward:
         model = MODELS[config.family](config, weights)
-        return sparsified(head.attach(model) if head else model, sparse)
+        return sparsified(head.attach(model) if head else wrap(model), sparse)
 
     weight_bytes = loader.weight_bytes + (head.weight_bytes if head else 0)
     program = _Program(weight_bytes, partial(loader.load, build), head.compile if head else backend.compile)

@@ -13,7 +13,7 @@ from greenroom.kernels.backend import BackendUnavailableError, Capacity, Forward
 from greenroom.kernels.cpu.cache import CpuCache
 from greenroom.kernels.cpu.memory import Arena
 from greenroom.kernels.cpu.recorder import PackedMatrix, Recorder
-from greenroom.kernels.draft_ops import Pass, PassExecutor, Ring
+from greenroom.kernels.draft_ops import Pass, PassExecutor, Places, Ring
 from greenroom.kernels.noise import noise_key
 from greenroom.kernels.ops import Ops, Tensor
 from greenroom.kernels.weights import CODE_FORMATS, GROUP, Array, Dense, Packed, Quantized, Weight
@@ -63,8 +63,8 @@ class CpuExecutor:
     def logits(self, rows: int) -> Array:
         return self._logits[:rows]
 
-    def remembered(self, ring: Ring) -> Array:
-        return self._cache.ring(ring)
+    def remembered(self, ring: Ring, only: Places = ...) -> Array:
+        return self._cache.ring(ring)[only]
 
     def sparse_reads(self) -> tuple[int, int]:
         """So far: the tokens that sparse attention could see, and those whose values it read."""

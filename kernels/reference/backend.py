@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from greenroom.kernels.backend import Capacity, Forward, Span, WholeSequence, whole_spans
-from greenroom.kernels.draft_ops import Pass, PassExecutor, Ring
+from greenroom.kernels.draft_ops import Pass, PassExecutor, Places, Ring
 from greenroom.kernels.ops import Ops, Tensor
 from greenroom.kernels.reference.cache import ReferenceCache
 from greenroom.kernels.reference.ops import Linear, ReferenceOps
@@ -40,8 +40,8 @@ class ReferenceExecutor:
     def logits(self, rows: int) -> Array:
         return self._logits[:rows].numpy()
 
-    def remembered(self, ring: Ring) -> Array:
-        return self._cache.ring(ring).numpy()
+    def remembered(self, ring: Ring, only: Places = ...) -> Array:
+        return self._cache.ring(ring)[only].numpy()
 
     def _compute(self, spans: list[Span]) -> None:
         logits = self._forward(ReferenceOps(spans, self._cache, self._tick, self._votes))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from greenroom.kernels.backend import Capacity, Sampled, Span, WholeSequence, whole_spans
-from greenroom.kernels.draft_ops import Ring
+from greenroom.kernels.draft_ops import Places, Ring
 from greenroom.kernels.ops import Ops, Tensor
 from greenroom.kernels.triton.device import Event, download
 from greenroom.kernels.triton.inputs import Sizes
@@ -86,8 +86,9 @@ class TritonPass:
         assert self._logits is not None
         return download(self._device, self._logits[:rows]).float().numpy()
 
-    def remembered(self, ring: Ring) -> Array:
-        return download(self._device, self._shared.ring(ring)).numpy()
+    def remembered(self, ring: Ring, only: Places = ...) -> Array:
+        self._device.event().synchronize()  # before any rows are picked out
+        return download(self._device, self._shared.ring(ring)[only]).numpy()
 
     def _submit(self, sizes: Sizes) -> None:
         self.inputs.send()
