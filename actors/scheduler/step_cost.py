@@ -5,7 +5,7 @@ import math
 _PRIORS = [0.1, 0.2, 0.3, 0.5] + [0.7] * 28  # hopeful for a CPU, so that drafts get tried
 _LEARNING_RATE = 0.15
 _TRACKING_RATE = 0.3
-_FORGETTING = 0.001  # a range of rows that once looked dear is tried again in time
+_FORGETTING = 0.004  # a range of rows that once looked dear is tried again in time
 _LARGEST_SURPRISE = 0.3  # more than this, as a log ratio, is some other process taking the core
 
 
