@@ -11,7 +11,6 @@ from greenroom.spec.families.foreign import TRANSFORMERS
 from greenroom.spec.head_config import HeadCheckpoint
 from greenroom.spec.options import MOST_DRAFT_TOKENS, QUANTIZATIONS, SPECULATION_MODES, DraftOptions
 from greenroom.spec.topology import Topology
-from greenroom.spec.vocabulary import load_vocabulary
 
 DRAFT_FLAGS = ("draft_model", "draft_quantization", "num_speculative_tokens")
 _AS_STORED = "none"
@@ -82,6 +81,8 @@ def draft_options(flags: argparse.Namespace, target: Checkpoint) -> DraftOptions
 
 
 def _check_draft_model(name: str, draft: Checkpoint, target: Checkpoint) -> None:
+    from greenroom.spec.vocabulary import load_vocabulary  # every command loads this module
+
     if draft.task != "generate":
         raise SetupError(f"The draft model {name} is an encoder.", "Name a model that generates text.")
     if any(store.every != 1 for store in draft.config.cache_stores):
