@@ -43,6 +43,7 @@ struct DenseLayout {
   static constexpr int kInputsPerScale = Weights::kInputsPerScale;
   static constexpr bool kHasMinimums = false;
   static constexpr int kTileRows = kParts == 1 ? 8 : kParts == 2 ? 6 : 3;
+  static constexpr int kFewRows = 2;  // up to these, a tile waits for memory
 
   struct Inputs {
     float values[kGroup];
@@ -88,6 +89,7 @@ struct QuantizedLayout {
   static constexpr int kInputsPerScale = kScaleSpan;
   static constexpr bool kHasMinimums = kMinimums;
   static constexpr int kTileRows = kParts == 1 ? 6 : kParts == 2 ? 4 : 2;
+  static constexpr int kFewRows = 6;
   static constexpr int kZero = kMinimums ? 0 : 1 << (kLevelBits - 1);
   static constexpr int kScales = kGroup / kScaleSpan;
   static constexpr int kQuads = kGroup / 4;

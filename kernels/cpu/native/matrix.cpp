@@ -100,7 +100,7 @@ __attribute__((noinline, flatten)) void multiply_tile(const typename Layout::Wei
   for (int g = 0; g < groups; ++g) {
     ahead.advance();
     // With few rows there is too little arithmetic to hide even the second-level cache.
-    if constexpr (kRows <= 2 && kWidth == kHalves) {
+    if constexpr (kRows <= Layout::kFewRows && kWidth == kHalves) {
       const auto* next = reinterpret_cast<const std::byte*>(weights + (g + 1) * kHalves);
       UNROLL for (size_t at = 0; at < kHalves * sizeof *weights; at += kCacheLine) {
         __builtin_prefetch(next + at, 0, 3);
