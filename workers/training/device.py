@@ -1,5 +1,6 @@
 """Where torch trains, and in which type."""
 
+import ctypes
 import gc
 
 import torch
@@ -25,7 +26,9 @@ def training_dtype(device: torch.device) -> torch.dtype:
 
 
 def release_memory() -> None:
-    """A stage's model and cache must be gone before the next stage measures what is free."""
+    """Gives back what is unused. Batches of ever new sizes leave holes, which glibc would keep."""
     gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
     if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
         torch.cuda.empty_cache()

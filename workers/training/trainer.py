@@ -15,7 +15,7 @@ import torch
 
 from greenroom.spec.checkpoint import Checkpoint
 from greenroom.spec.errors import SetupError
-from greenroom.workers.training.device import training_dtype
+from greenroom.workers.training.device import release_memory, training_dtype
 from greenroom.workers.training.examples import Example
 from greenroom.workers.training.head import Head
 from greenroom.workers.training.lessons import Lessons, Score
@@ -30,6 +30,7 @@ CHECKPOINT = "checkpoint.npz"
 HELD_OUT_SHARE, MOST_HELD_OUT = 0.03, 256
 STEPS_AN_EPOCH, LEAST_BATCH, MOST_BATCH = 192, 512, 16384  # the last two in tokens
 WARM_UP_STEPS = 10
+STEPS_A_RELEASE = 20
 PRIMING_ROWS = 32768
 
 
@@ -97,6 +98,8 @@ class Trainer:
         share = min((self.step + 1) / WARM_UP_STEPS, 1 - self.step / self.steps)
         self._optimizer.step(share * self._schedule.learning_rate)
         self.step += 1
+        if self.step % STEPS_A_RELEASE == 0:
+            release_memory()
         return sum(len(example.tokens) for example in batch)
 
     @torch.no_grad()
