@@ -82,6 +82,13 @@ def guess_counts(server: Server) -> Counter[tuple[str, str, int]]:
     return counts
 
 
+def show_steps(now: dict[str, float], before: dict[str, float], tokens: int) -> None:
+    """The machine's drift hardly touches these."""
+    names = (f"greenroom:{name}_total" for name in ("steps", "model_seconds", "between_steps_seconds"))
+    steps, inside, between = (now[name] - before[name] for name in names)
+    print(f"    {tokens / steps:.2f} tokens a step; between steps: {between / (inside + between):.1%}")
+
+
 def show_acceptance(counts: Counter[tuple[str, str, int]], tokens: int) -> None:
     for guesser in sorted({guesser for _, guesser, _ in counts}):
         right = sum(count for key, count in counts.items() if key[:2] == ("accepted", guesser))
@@ -98,6 +105,7 @@ def measure(
 ) -> dict[str, list[float]]:
     """Prints a line for each contender, and returns its rounds' ratios of whole speed."""
     before = {name: guess_counts(server) for name, server in servers.items()}
+    totals_before = {name: server.metrics() for name, server in servers.items()}
     timings: dict[str, list[Timing]] = {name: [] for name in urls}
     for number, prompts in enumerate(rounds):
         answers, shared = {}, fields | {"seed": number}
@@ -121,6 +129,7 @@ def measure(
             if len(decodes) > 1:
                 print(f"    decode: {describe(decodes, PLAIN)}")
         if name in servers:
+            show_steps(servers[name].metrics(), totals_before[name], total.tokens)
             show_acceptance(guess_counts(servers[name]) - before[name], total.tokens)
     return ratios
 

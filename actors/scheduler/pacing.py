@@ -2,7 +2,7 @@
 
 WORTHWHILE = 1.05
 _LEARNING_RATE = 0.1
-_BEARABLE_LOSS = 0.005  # of the engine's time, on rounds that keep losing
+_BEARABLE_LOSS = 0.0025  # of the engine's time, on rounds that keep losing
 _LONGEST_PENALTY = 400  # steps
 _OVERLAPPED_REST = 8  # steps. A learned source keeps steps from overlapping, even if it guesses nothing
 
