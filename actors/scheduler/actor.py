@@ -10,6 +10,7 @@ from greenroom.actors.scheduler.loans import LoanMessage, Loans
 from greenroom.actors.scheduler.membership import Membership
 from greenroom.actors.scheduler.scheduler import Scheduler
 from greenroom.actors.scheduler.speculation import DraftDeadline, Speculation
+from greenroom.actors.scheduler.step_cost import StepCost
 from greenroom.actors.scheduler.tiers import TierMessage, Tiers
 from greenroom.actors.scheduler.transfers import LoanLink, TierLink, halves, numbers
 from greenroom.kv.events import EventLog
@@ -100,6 +101,7 @@ class SchedulerActor(Actor):
         if self._events:  # a model may need longer blocks than were asked for
             self._events.block_size = ready.cache.block_size
         self._scheduler = scheduler = Scheduler(model.batch, ready.cache, model.sessions, self._events)
+        self._speculation.cost = StepCost(is_on_gpu=scheduler.overlaps)
         if ready.cache.head_guesses:
             self._speculation.head = HeadSource(self._worker, ready.cache)
         if staging := ready.staging:

@@ -2,7 +2,9 @@
 
 import math
 
-_PRIORS = [0.1, 0.2, 0.3, 0.5] + [0.7] * 28  # hopeful for a CPU, so that drafts get tried
+# Both are hopeful, since only rows that get tried are measured.
+_CPU_PRIORS = [0.1, 0.2, 0.3, 0.5] + [0.7] * 28
+_GPU_PRIORS = [0.1] * 5 + _CPU_PRIORS
 _LEARNING_RATE = 0.15
 _TRACKING_RATE = 0.3
 _FORGETTING = 0.004  # a range of rows that once looked dear is tried again in time
@@ -17,8 +19,9 @@ class StepCost:
     out both the context's length and the machine's drift.
     """
 
-    def __init__(self) -> None:
-        self._exponents = list(_PRIORS)
+    def __init__(self, is_on_gpu: bool = False) -> None:
+        self._priors = _GPU_PRIORS if is_on_gpu else _CPU_PRIORS
+        self._exponents = list(self._priors)
         self._one_row_s = 0.0
         self._last: tuple[int, int, float] | None = None
 
@@ -47,7 +50,7 @@ class StepCost:
     def _learn_exponents(self, streams: int, rows: int, seconds: float) -> None:
         last, self._last = self._last, (streams, rows, seconds)
         octave = rows.bit_length() - 1
-        self._exponents[octave] += _FORGETTING * (_PRIORS[octave] - self._exponents[octave])
+        self._exponents[octave] += _FORGETTING * (self._priors[octave] - self._exponents[octave])
         if last is None or last[0] != streams or last[1] == rows or min(last[2], seconds) <= 0:
             return
         (few, quick), (many, slow) = sorted([last[1:], (rows, seconds)])

@@ -7,7 +7,7 @@ from greenroom.workers.drafting.chain import Chain, Guesser
 from greenroom.workers.drafting.odds import Odds
 from greenroom.workers.drafting.passes import Clock, PassCost, PassYield
 
-_LEAST_GAIN = 0.02  # tokens for each chain. Estimates are not good enough to chase less
+_LEAST_GAIN = 0.05  # tokens for each chain. Estimates are not good enough to chase less
 _LOOKAHEAD = 8  # passes
 
 

@@ -20,6 +20,7 @@ _MOST_LAG = 12  # tokens that a round's first pass may have to read for a sequen
 _CHUNK = 32  # tokens of backlog at a time, at least
 _LEAST_HINT = 0.25  # the confidence at which a hint repays its row in the draft model's pass
 _SURE_HINTS = 3.0  # tokens. With a suffix draft that is worth more, the model could add little
+_USUAL_ANSWER, _TOKENS_A_ROUND = 256, 2
 BATCH = BatchOptions(max_num_seqs=32, max_num_batched_tokens=256)
 
 
@@ -158,7 +159,7 @@ class ModelDrafter:
             self._cache.adopt(stream)
         found = False
         for stream in sorted(behind, key=lambda stream: stream.lag):
-            worth_s = each_s * wanting[stream].tokens_left / 2  # in the rounds that it may have left
+            worth_s = each_s * _rounds_left(wanting[stream])
             while stream.lag * (row_s := self._row.seconds) < worth_s and self._is_behind(stream):
                 found = True
                 if (time_left := until - time.perf_counter()) <= 0:
@@ -187,6 +188,11 @@ class ModelDrafter:
                 self._trees.pop(other, None)
                 self._cache.release(other)
         return self._cache.cover(stream.blocks, positions)
+
+
+def _rounds_left(context: DraftContext) -> float:
+    """Most answers end long before their limit."""
+    return min(context.tokens_left, max(_USUAL_ANSWER, context.num_generated)) / _TOKENS_A_ROUND
 
 
 def _likely(hint: Draft, vocab_size: int) -> list[int]:

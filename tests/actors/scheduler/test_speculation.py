@@ -61,6 +61,11 @@ def test_when_rows_cost_their_full_price_no_guess_is_verified_and_the_drafter_re
     assert len(rounds.ask().streams) == 16
 
 
+def test_before_any_measurement_a_gpu_tries_guesses_in_a_batch_that_a_cpu_would_not():
+    drafts = [Draft(id, [5], [0.6]) for id in range(32)]
+    assert [len(choose(StepCost(is_on_gpu), 32, drafts).guesses) for is_on_gpu in (False, True)] == [0, 32]
+
+
 @pytest.mark.parametrize("seed", range(30))
 def test_the_choice_is_the_best_of_all_choices(seed):
     rng, cost = random.Random(seed), StepCost()
