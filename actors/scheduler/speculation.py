@@ -134,4 +134,6 @@ class Speculation:
         """The more that drafts gain, the less a token is worth, and so the surer a guess must be."""
         step_s, speedup = self.cost.seconds(streams), max(1.0, self._pacing.speedup)
         row = streams * (self.cost.growth(streams) - 1)  # in tokens of a plain step
+        if step_s:  # the next row may be the last cheap one, and a guesser serves every stream
+            row = max(row, self.cost.seconds(2 * streams) / step_s - 1)
         return Prices(max(LEAST_CONFIDENCE, row * speedup), step_s / streams / speedup, step_s)

@@ -61,6 +61,12 @@ def test_when_rows_cost_their_full_price_no_guess_is_verified_and_the_drafter_re
     assert len(rounds.ask().streams) == 16
 
 
+def test_one_cheap_row_does_not_set_the_price_for_a_batch():
+    rounds = Rounds(7)
+    train(rounds.speculation.cost, lambda rows: max(rows, 8), streams=7)
+    assert rounds.ask().prices.min_confidence == pytest.approx(14 / 8 - 1, abs=0.15)
+
+
 def test_before_any_measurement_a_gpu_tries_guesses_in_a_batch_that_a_cpu_would_not():
     drafts = [Draft(id, [5], [0.6]) for id in range(32)]
     assert [len(choose(StepCost(is_on_gpu), 32, drafts).guesses) for is_on_gpu in (False, True)] == [0, 32]
