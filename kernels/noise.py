@@ -6,6 +6,7 @@ batch, after any replay, and for a draft model as for its target.
 
 import math
 from collections.abc import Iterable
+from typing import TypeVar
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from greenroom.kernels.weights import Array
 
 _MASK = 2**64 - 1
 _GOLDEN = 0x9E3779B97F4A7C15
+_Words = TypeVar("_Words", int, Array)
 
 
 def _step(key: int, count: int) -> int:
@@ -23,17 +25,12 @@ def _step(key: int, count: int) -> int:
     return x ^ x >> 31
 
 
-def _mix(x: Array) -> Array:
-    """MurmurHash3's finaliser."""
-    x = (x ^ x >> 16) * np.uint32(0x85EBCA6B)
-    x = (x ^ x >> 13) * np.uint32(0xC2B2AE35)
-    return np.asarray(x ^ x >> 16)
-
-
-def _mix_one(x: int) -> int:
+def _mix(x: _Words) -> _Words:
+    """MurmurHash3's finaliser. An array of 32-bit words wraps by itself, and an int needs the masks."""
     x = (x ^ x >> 16) * 0x85EBCA6B & 0xFFFFFFFF
     x = (x ^ x >> 13) * 0xC2B2AE35 & 0xFFFFFFFF
-    return x ^ x >> 16
+    mixed: _Words = x ^ x >> 16
+    return mixed
 
 
 def noise_key(seed: int, choice: int) -> int:
@@ -55,5 +52,5 @@ def gumbel_noise(key: int, position: int, vocab_size: int) -> Array:
 def some_gumbel_noise(key: int, position: int, ids: Iterable[int]) -> list[float]:
     """The same for a few tokens, for which numpy would take ten times as long."""
     high, low = divmod(position_key(key, position), 2**32)
-    words = (_mix_one(_mix_one(id ^ low) + high & 0xFFFFFFFF) for id in ids)
+    words = (_mix(_mix(id ^ low) + high & 0xFFFFFFFF) for id in ids)
     return [-math.log(-math.log1p(-(word + 0.5) / 2**32)) for word in words]

@@ -46,9 +46,9 @@ class Chain:
         count = len(self.guesses)
         return self.hints[count:] if self.hints[:count] == [guess.token for guess in self.guesses] else []
 
-    def draft(self, sequence_id: int, guesser: str, most: int | None = None) -> Draft:
-        tokens = [guess.token for guess in self.guesses[:most]]
-        return Draft(sequence_id, tokens, list(accumulate(self.chances[:most], mul)), guesser)
+    def draft(self, sequence_id: int, guesser: str) -> Draft:
+        tokens = [guess.token for guess in self.guesses]
+        return Draft(sequence_id, tokens, list(accumulate(self.chances, mul)), guesser)
 
     def add(self, guess: Guess) -> None:
         self.guesses.append(guess)

@@ -66,7 +66,7 @@ class ModelDrafter:
             foreseen += tree is not None
             if tree and (chain := self._recall(tree)):
                 hits += 1
-                drafts.append(chain.draft(stream.id, "model", most))
+                drafts.append(chain.draft(stream.id, "model").cut(most))
             elif most and not (hint and hint.cut(most).worth(prices.min_confidence) > _SURE_HINTS):
                 wanting[stream] = context
 
@@ -181,9 +181,11 @@ class ModelDrafter:
 
     def _cover(self, stream: Stream, positions: int) -> bool:
         """Sequences that are not decoding now give way."""
+        if positions > self._cache.longest:
+            return False
         if self._cache.cover(stream.blocks, positions):
             return True
-        for other in self._streams.values() if positions <= self._cache.longest else ():
+        for other in self._streams.values():
             if other.blocks and other not in self._asked:
                 self._trees.pop(other, None)
                 self._cache.release(other)
