@@ -3,7 +3,6 @@
 import itertools
 import logging
 import secrets
-import time
 from collections import Counter
 from dataclasses import dataclass
 
@@ -15,6 +14,7 @@ from greenroom.actors.router.fleet import Fleet
 from greenroom.actors.router.index import BlockIndex
 from greenroom.actors.router.placement import Placement, Plan
 from greenroom.actors.router.route import Route
+from greenroom.spec import clock
 from greenroom.spec.options import Deployment
 from greenroom.transport.actor import Actor, PeerDown, PeerUp, Runtime
 from greenroom.transport.messages import (
@@ -76,14 +76,14 @@ class Router(Actor):
             case Outputs() if engine := self._fleet.get(message.scheduler):
                 self._relay(engine, message)
             case Submit() if self._announced.cache:  # otherwise the tokenizer is about to fail it
-                route = self._routes[message.sequence_id] = Route(message, time.monotonic())
+                route = self._routes[message.sequence_id] = Route(message, clock.now())
                 self._place_or_wait(route)
             case ControlSequence(sequence_id, action) if sequence_id in self._routes:
                 self._control(self._routes[sequence_id], action)
             case BlockEvents():
                 self._index.apply(message)
             case EngineStatus():
-                self._fleet.join(message, time.monotonic())
+                self._fleet.join(message, clock.now())
                 self._engines_changed()
             case Isolated(scheduler, attempt_id) if engine := self._fleet.get(scheduler):
                 if engine.trial and engine.trial.attempt_id == attempt_id:
@@ -131,7 +131,7 @@ class Router(Actor):
         elif len(self._fleet) == 1:
             self._submit(route, Plan(engines[0]))
         else:
-            self._promised[route] = plan = self._placement.plan(route, engines, time.monotonic())
+            self._promised[route] = plan = self._placement.plan(route, engines, clock.now())
             self._submit(route, plan)
         return True
 
@@ -162,7 +162,7 @@ class Router(Actor):
 
     def _relay(self, engine: Engine, message: Outputs) -> None:
         engine.heard(message.stats)
-        outputs, now, gap_s = [], time.monotonic(), 0.0
+        outputs, now, gap_s = [], clock.now(), 0.0
         for output in message.outputs:
             if route := engine.routes.get(output.sequence_id):
                 if route.generated:
@@ -227,7 +227,7 @@ class Router(Actor):
     def _fail_over(self, engine: Engine) -> None:
         blame.charge(engine)
         routes = dict.fromkeys([*engine.routes.values(), *([engine.trial] if engine.trial else [])])
-        engine.went_down(now := time.monotonic())
+        engine.went_down(now := clock.now())
         self.post(ReturnDeadline(now + self._timeout_s), self._timeout_s)
         if routes:
             log.warning("The engine %r is gone. Replaying its %d sequences.", engine.status.name, len(routes))

@@ -1,9 +1,9 @@
 """From a sequence's rows of a step's result to its new tokens, and to what the router is told."""
 
-import time
 from typing import Any
 
 from greenroom.actors.scheduler.sequence import Sequence
+from greenroom.spec import clock
 from greenroom.transport.messages import Admitted, FinishReason, Output, StepResult, Verdict, verified
 
 
@@ -22,7 +22,7 @@ def take_rows(
 
     admitted = None
     if index == 0:
-        sequence.first_output_at = time.monotonic()
+        sequence.first_output_at = clock.now()
         admitted = Admitted(sequence.num_cached, sequence.queued_s or 0.0)
         tally["prefix_queries"] += sequence.prompt_length
         tally["prefix_hits"] += sequence.num_cached

@@ -1,13 +1,12 @@
 """The pool as sequences see it: which of their blocks it holds, and what it keeps for their sessions."""
 
-import time
-
 from greenroom.actors.scheduler.sequence import Sequence
 from greenroom.kv.events import DEVICE, EventLog
 from greenroom.kv.feed import BlockFeed
 from greenroom.kv.keys import BlockKey, tail_key, tail_keys
 from greenroom.kv.pool import BlockPool
 from greenroom.kv.retention import Retention
+from greenroom.spec import clock
 from greenroom.spec.options import SessionOptions
 from greenroom.transport.messages import CacheInfo
 
@@ -87,7 +86,7 @@ class PrefixCache:
 
     def keep_for_session(self, sequence: Sequence) -> None:
         if (session := sequence.session) and self._enabled:
-            until = time.monotonic() + (self._ttl_s if session.ttl_s is None else session.ttl_s)
+            until = clock.now() + (self._ttl_s if session.ttl_s is None else session.ttl_s)
             chain = sequence.keys(0, sequence.num_published, self.block_size)
             # The next turn follows the answer, or else the prompt, if a template rewrites the answer.
             for end in {sequence.num_published, min(sequence.num_published, self.prompt_mark(sequence))}:
@@ -95,7 +94,7 @@ class PrefixCache:
             self._retention.keep(sequence.scope.tenant, (sequence.scope.salt, session.key), chain, until)
 
     def expire_sessions(self) -> None:
-        self._retention.expire(time.monotonic())
+        self._retention.expire(clock.now())
 
     def follow(self, feed: BlockFeed) -> None:
         self.feed = feed

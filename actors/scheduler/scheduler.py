@@ -1,7 +1,6 @@
 """Continuous batching under one token budget, with prefix caching, priorities and preemption."""
 
 import itertools
-import time
 from bisect import insort
 from collections import defaultdict, deque
 from collections.abc import Mapping
@@ -18,6 +17,7 @@ from greenroom.actors.scheduler.tables import Tables
 from greenroom.actors.scheduler.tiers import Tiers
 from greenroom.kv.events import EventLog
 from greenroom.kv.keys import BlockKey, scope_key
+from greenroom.spec import clock
 from greenroom.spec.cache_shape import MOST_STATE_GUESSES
 from greenroom.spec.options import MOST_DRAFT_TOKENS, BatchOptions, SessionOptions
 from greenroom.transport.messages import (
@@ -131,7 +131,7 @@ class Scheduler:
             order=(new.priority, next(self._arrivals)),
             scope=new.scope,
             scope_key=scope_key(self._info.model_key, new.scope.tenant, new.scope.salt),
-            arrived_at=time.monotonic(),
+            arrived_at=clock.now(),
             grammar=grammar,
             trace=new.trace,
             session=new.session,
@@ -301,7 +301,7 @@ class Scheduler:
         sequence.slot = self._free_slots.pop()
         self._skip_to(sequence, len(hits) * self._block_size)
         if sequence.queued_s is None:
-            sequence.queued_s = time.monotonic() - sequence.arrived_at
+            sequence.queued_s = clock.now() - sequence.arrived_at
         return True
 
     def _adopt_cached_blocks(self, sequence: Sequence) -> None:

@@ -93,7 +93,7 @@ def test_a_prefix_counts_for_more_in_a_nearer_tier(on_a, on_b, chosen):
 @pytest.fixture
 def clock(monkeypatch):
     clock = SimpleNamespace(now=0.0)
-    monkeypatch.setattr(actor, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(actor.clock, "now", lambda: clock.now)
     return clock
 
 
