@@ -13,6 +13,9 @@ ACTOR_CLASSES = {
     "drafter": "greenroom.actors.drafter.actor:DrafterActor",
     "offloader": "greenroom.actors.offloader.actor:Offloader",
     "worker": "greenroom.workers.actor:Worker",
+    "rank": "greenroom.workers.parallel.rank:Rank",
+    "experts": "greenroom.workers.experts.actor:ExpertWorker",
+    "balancer": "greenroom.actors.balancer.actor:Balancer",
 }
 # These take the place of their kinds where the model is an encoder.
 ENCODER_CLASSES = {

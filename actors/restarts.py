@@ -2,7 +2,7 @@
 
 import time
 
-from greenroom.spec.topology import OPTIONAL_KINDS, Supervision, Topology
+from greenroom.spec.topology import OPTIONAL_KINDS, RESTART_TOGETHER, Supervision, Topology
 
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.25, 8.0  # between starts that fail
 _LONGEST_BACK_OFF_S = 60.0  # beyond max_restarts
@@ -17,7 +17,8 @@ def is_expendable(topology: Topology, hosts: list[str]) -> bool:
         return bool(topology.nodes or set(topology.serving(model, "scheduler")) - set(lost))
 
     return all(
-        actor.kind in OPTIONAL_KINDS or (actor.kind in ("scheduler", "worker") and has_stand_in(actor.model))
+        actor.kind in (*OPTIONAL_KINDS, "experts")  # whose share the others take
+        or (actor.kind in RESTART_TOGETHER and has_stand_in(actor.model))
         for actor in lost.values()
     )
 

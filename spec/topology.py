@@ -5,16 +5,20 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec.structs import replace
 
-MODEL_KINDS = ("tokenizer", "router", "scheduler", "worker", "drafter", "offloader")  # each model has its own
-ACTOR_KINDS = ("gateway", *MODEL_KINDS)
-ENGINE_KINDS = ("scheduler", "worker", "drafter")  # and each of its engines has its own of these
-RESTART_TOGETHER = ("scheduler", "worker")
+from greenroom.spec.parallel import MOST_RANKS, Layout
+
+ENGINE_KINDS = ("scheduler", "worker", "drafter", "rank")  # each engine has its own
+MODEL_KINDS = ("tokenizer", "router", *ENGINE_KINDS, "offloader", "experts", "balancer")  # and each model
+IMPLIED_KINDS = ("rank", "balancer")  # they follow from other keys, so no file declares one
+ACTOR_KINDS = tuple(kind for kind in ("gateway", *MODEL_KINDS) if kind not in IMPLIED_KINDS)
+RESTART_TOGETHER = ("scheduler", "worker", "rank")
 OPTIONAL_KINDS = ("drafter", "offloader")
 SUPERVISOR = "supervisor"  # the launcher's own name on the links
 MAIN_MODEL = ""  # the one on the command line
 
 Seconds = Annotated[float, msgspec.Meta(gt=0, le=1e6)]
 Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+Ranks = Annotated[int, msgspec.Meta(ge=1, le=MOST_RANKS)]
 Role = Literal["prefill", "decode", "both"]
 
 
@@ -34,6 +38,16 @@ class EngineSpec(msgspec.Struct, frozen=True):
     model: str = MAIN_MODEL
     host: str | None = None  # for its actors, if the file declares none
     link_cost_ms: Annotated[float, msgspec.Meta(ge=0, le=1e6)] = 0.0
+    # With none of these three, it has its model's layout.
+    tensor_parallel_size: Ranks | None = None
+    pipeline_parallel_size: Ranks | None = None
+    decode_context_parallel_size: Ranks | None = None
+    rank_hosts: tuple[str, ...] | None = None  # of the ranks after the first, which is its worker
+
+    @property
+    def layout(self) -> Layout | None:
+        sizes = (self.tensor_parallel_size, self.pipeline_parallel_size, self.decode_context_parallel_size)
+        return Layout.of(*sizes) if any(sizes) else None
 
 
 class ActorSpec(msgspec.Struct, frozen=True):
@@ -121,11 +135,15 @@ class Topology(msgspec.Struct, frozen=True):
         return [name for name, actor in self.actors.items() if actor.host == host]
 
     def restart_group(self, host: str) -> set[str]:
-        """A scheduler's block pool describes its worker's memory, so neither outlives the other."""
-        group = {host}
+        """A scheduler's block pool describes its ranks' memory, so none outlives another.
+
+        This is the part on the host's node. A rank ends itself when it loses one on another.
+        """
+        group, node = {host}, self.hosts[host].node
         while True:
             engines = [a for h in group for a in self.actors_on(h) if self.actors[a].kind in RESTART_TOGETHER]
-            wider = group | {self.actors[p].host for a in engines for p in self.peers(a, *RESTART_TOGETHER)}
+            parts = (peer for actor in engines for peer in self.peers(actor, *RESTART_TOGETHER))
+            wider = group | {self.actors[part].host for part in parts if self.node_of(part) == node}
             if wider == group:
                 return group
             group = wider
@@ -137,11 +155,34 @@ class Topology(msgspec.Struct, frozen=True):
         front, engine = self.actors[self.gateway].host, automatic_name(model, "engine")
         actors = {
             automatic_name(model, kind): ActorSpec(kind, engine if kind in ENGINE_KINDS else front, model)
-            for kind in MODEL_KINDS
-            if kind not in OPTIONAL_KINDS or (generates and kind == "drafter")
+            for kind in ("tokenizer", "router", "scheduler", "worker", "drafter")
+            if generates or kind != "drafter"
         }
         host = HostSpec(node=self.node_of(self.gateway))
         return replace(self, hosts=self.hosts | {engine: host}, actors=self.actors | actors)
+
+    def ranks_of(self, actor: str) -> list[str]:
+        """Those of its engine, by number."""
+        return [self.peer(actor, "worker"), *self.peers(actor, "rank")]
+
+    def with_ranks(self, worker: str, count: int) -> "Topology":
+        """Adds ranks to the worker's engine: on its `rank_hosts`, or else on new hosts beside the worker."""
+        (name, engine), own = self.engine_of(worker), self.actors[worker]
+        hosts, actors, beside = dict(self.hosts), dict(self.actors), self.host_of(worker)
+        for number in range(len(self.ranks_of(worker)), count):
+            rank = f"{name}.rank{number}"
+            host = engine.rank_hosts[number - 1] if engine.rank_hosts else rank
+            hosts.setdefault(host, replace(beside, device=_device_after(beside.device, number), kv_port=None))
+            actors[rank] = replace(own, kind="rank", host=host)
+        return replace(self, hosts=hosts, actors=actors)
+
+    def with_balancer(self, model: str) -> "Topology":
+        """Puts the actor that places a model's experts beside its router."""
+        actors = {
+            automatic_name(model, "balancer"): ActorSpec("balancer", self.actors[router].host, model)
+            for router in self.serving(model, "router")
+        }
+        return replace(self, actors=self.actors | actors)
 
     def with_offloader(self, model: str, node: str = "") -> "Topology":
         """Gives the model's engines on this node an offloader, on a host that outlives theirs."""
@@ -150,6 +191,10 @@ class Topology(msgspec.Struct, frozen=True):
         name = automatic_name(model, f"offloader.{node}" if node else "offloader")
         host, actor = HostSpec(node=node), ActorSpec("offloader", name, model)
         return replace(self, hosts=self.hosts | {name: host}, actors=self.actors | {name: actor})
+
+
+def _device_after(device: str | None, steps: int) -> str | None:
+    return device if device in (None, "cpu") else f"cuda:{int(str(device).partition(':')[2] or 0) + steps}"
 
 
 def automatic_name(model: str, part: str) -> str:

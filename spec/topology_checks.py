@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 from greenroom.spec.errors import SetupError, suggest
+from greenroom.spec.parallel import MOST_RANKS
 from greenroom.spec.topology import (
     ACTOR_KINDS,
     ENGINE_KINDS,
@@ -15,6 +16,8 @@ from greenroom.spec.topology import (
     Topology,
 )
 
+_ONE_AN_ENGINE = ("scheduler", "worker", "drafter")
+
 
 def check_names(topology: Topology) -> None:
     """Each name that the file uses must be declared in it."""
@@ -22,12 +25,24 @@ def check_names(topology: Topology) -> None:
         if host.node:
             _check_declared(f"host {name!r} is on", "node", host.node, topology.nodes)
     for name, engine in topology.engines.items():
-        if engine.host is not None:
-            _check_declared(f"engine {name!r} is on", "host", engine.host, topology.hosts)
+        for used in [*([] if engine.host is None else [engine.host]), *(engine.rank_hosts or ())]:
+            _check_declared(f"engine {name!r} is on", "host", used, topology.hosts)
         if engine.model != MAIN_MODEL:
             _check_declared(f"engine {name!r} serves", "model", engine.model, topology.models)
     for name, actor in topology.actors.items():
         _check_actor(topology, name, actor)
+
+
+def check_engine_layout(name: str, engine: EngineSpec) -> None:
+    count = engine.layout.num_ranks if engine.layout else 1
+    if count > MOST_RANKS:
+        raise SetupError(f"[engines.{name}] has {count} ranks.", f"Give it at most {MOST_RANKS}.")
+    if engine.rank_hosts is not None and (count == 1 or len(engine.rank_hosts) != count - 1):
+        raise SetupError(
+            f"`rank_hosts` in [engines.{name}] has {len(engine.rank_hosts)} hosts, "
+            f"and the sizes in that table give it {count - 1} ranks besides its worker.",
+            "List a host for each of those, or remove that key.",
+        )
 
 
 def _check_declared(user: str, what: str, name: str, declared: Collection[str]) -> None:
@@ -72,10 +87,13 @@ def check_structure(topology: Topology) -> None:
     for name, host in topology.hosts.items():
         if not (kinds := {topology.actors[actor].kind for actor in topology.actors_on(name)}):
             raise SetupError(f"host {name!r} runs no actor.", "Put an actor on it, or remove it.")
-        if host.device not in (None, "cpu") and not kinds & {"worker", "drafter"}:
+        if host.device not in (None, "cpu") and not kinds & {"worker", "drafter", "rank", "experts"}:
             raise SetupError(
                 f"host {name!r} has a GPU but no worker or drafter to use it.", "Remove its `device` key."
             )
+        workers = [a for a in topology.actors_on(name) if topology.actors[a].kind in ("worker", "rank")]
+        if "rank" in kinds and len(workers) > 1:
+            raise SetupError(f"host {name!r} runs a rank and another worker.", "Give each its own host.")
     if not topology.nodes and not any(map(topology.has_other_engines, models)):
         if topology.mixed_numerics:
             raise _needs_engines("`mixed_numerics`")
@@ -93,10 +111,10 @@ def _check_counts(topology: Topology, model: str) -> None:
         _check_count(topology, kind, topology.serving(model, kind), whose)
     engines = [name for name, engine in topology.engines.items() if engine.model == model]
     if not engines and (topology.serving(model, *ENGINE_KINDS) or not topology.nodes):  # or all are to join
-        for kind in ENGINE_KINDS:
+        for kind in _ONE_AN_ENGINE:
             _check_count(topology, kind, topology.serving(model, kind), whose)
     for engine in engines:
-        for kind in (*ENGINE_KINDS, "offloader"):
+        for kind in (*_ONE_AN_ENGINE, "offloader"):
             parts = [name for name in topology.serving(model, kind) if topology.actors[name].engine == engine]
             _check_count(topology, kind, parts, f" in the engine {engine!r}")
     for node in topology.nodes or [""]:

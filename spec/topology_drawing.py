@@ -5,7 +5,13 @@ from collections.abc import Iterator
 
 from greenroom.spec.topology import MAIN_MODEL, Topology
 
-_TALKS_TO = {"tokenizer": ("router",), "router": ("scheduler",), "scheduler": ("worker", "drafter")}
+_TALKS_TO = {
+    "tokenizer": ("router",),
+    "router": ("scheduler",),
+    "scheduler": ("worker", "drafter"),
+    "worker": ("rank",),
+    "experts": ("worker", "rank", "balancer"),
+}
 
 
 def draw(topology: Topology) -> str:
@@ -34,7 +40,9 @@ def _hosts(topology: Topology, node: str) -> list[str]:
             actors = topology.actors_on(name)
             for actor in actors:
                 kind = topology.actors[actor].kind
-                note = "" if kind in actor.split(".") else f" ({kind})"
+                note = (
+                    "" if kind in (part.rstrip("0123456789") for part in actor.split(".")) else f" ({kind})"
+                )
                 lines.append(f"{'`' if actor == actors[-1] else '|'}- {actor}{note}")
     return lines
 
@@ -42,7 +50,7 @@ def _hosts(topology: Topology, node: str) -> list[str]:
 def _engines(topology: Topology) -> Iterator[list[str]]:
     for scheduler in _of_kind(topology, "scheduler"):
         name, engine = topology.engine_of(scheduler)
-        parts = topology.peers(scheduler, "scheduler", "worker", "drafter")
+        parts = topology.peers(scheduler, "scheduler", "worker", "drafter", "rank")
         hosts = dict.fromkeys(topology.actors[part].host for part in parts)
         offloader = topology.offloader_of(scheduler)
         notes = [

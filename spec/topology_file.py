@@ -11,7 +11,6 @@ from greenroom.spec.toml_files import Table, check_keys, check_version, convert_
 from greenroom.spec.topology import (
     ENGINE_KINDS,
     MAIN_MODEL,
-    RESTART_TOGETHER,
     SUPERVISOR,
     ActorSpec,
     EngineSpec,
@@ -21,7 +20,7 @@ from greenroom.spec.topology import (
     Topology,
     automatic_name,
 )
-from greenroom.spec.topology_checks import check_names, check_structure
+from greenroom.spec.topology_checks import check_engine_layout, check_names, check_structure
 from greenroom.spec.topology_node_checks import check_nodes
 
 TOPOLOGY_VERSION = 1
@@ -32,7 +31,7 @@ def load_topology(path: Path) -> Topology:
     try:
         declared = _parse(raw)
         check_names(declared)
-        topology = _with_fronts(_with_engines(declared))
+        topology = _with_balancers(_with_fronts(_with_ranks(_with_engines(declared))))
         check_nodes(topology)
         check_structure(topology)
     except SetupError as error:
@@ -93,7 +92,7 @@ def _with_engines(topology: Topology) -> Topology:
     for name, engine in topology.engines.items():
         if not any(actor.engine == name and actor.kind in ENGINE_KINDS for actor in actors.values()):
             hosts.setdefault(host := engine.host or name, HostSpec())
-            kinds = RESTART_TOGETHER if engine.role == "prefill" else ENGINE_KINDS
+            kinds = ["scheduler", "worker", *(["drafter"] if engine.role != "prefill" else [])]
             actors |= {f"{name}.{kind}": ActorSpec(kind, host, engine.model, name) for kind in kinds}
         elif engine.host is not None:
             raise SetupError(
@@ -101,6 +100,21 @@ def _with_engines(topology: Topology) -> Topology:
                 "Remove that key, or those actors.",
             )
     return replace(topology, hosts=hosts, actors=actors)
+
+
+def _with_ranks(topology: Topology) -> Topology:
+    for name, engine in topology.engines.items():
+        check_engine_layout(name, engine)
+        for worker in topology.serving(engine.model, "worker"):
+            if engine.layout and topology.actors[worker].engine == name:
+                topology = topology.with_ranks(worker, engine.layout.num_ranks)
+    return topology
+
+
+def _with_balancers(topology: Topology) -> Topology:
+    for model in dict.fromkeys(actor.model for actor in topology.actors.values() if actor.kind == "experts"):
+        topology = topology.with_balancer(model)
+    return topology
 
 
 def _with_fronts(topology: Topology) -> Topology:
