@@ -25,7 +25,7 @@ from greenroom.spec.options import Deployment
 from greenroom.transport.curve import read_link_key
 from greenroom.transport.links import decode_message
 from greenroom.transport.mesh import Mesh
-from greenroom.transport.messages import HostStatus, Relay, Roster
+from greenroom.transport.messages import HostStatus, Relay, Roster, SetHosts
 
 
 class OwnHosts(msgspec.Struct, array_like=True, tag=True):
@@ -39,7 +39,7 @@ class Carried(msgspec.Struct, array_like=True, tag=True, gc=False):
     body: msgspec.Raw
 
 
-_decode_payload = msgspec.msgpack.Decoder(OwnHosts | Carried).decode
+_decode_payload = msgspec.msgpack.Decoder(OwnHosts | Carried | SetHosts).decode
 _decode_introduction = msgspec.msgpack.Decoder(Introduction).decode
 
 
@@ -51,7 +51,10 @@ class RemoteHost(msgspec.Struct, frozen=True):
 
 
 class Cluster:
-    """`changed()` is told when `hosts()` has changed, and `deliver(host, actor, body)` gets what arrives."""
+    """`changed()` is told when `hosts()` has changed, and `deliver(host, actor, body)` gets what arrives.
+
+    `obey(order)` gets the other nodes' orders for this node's hosts.
+    """
 
     def __init__(
         self,
@@ -59,12 +62,15 @@ class Cluster:
         listen: str | None,
         changed: Callable[[], None],
         deliver: Callable[[str, str, msgspec.Raw], None],
+        obey: Callable[[SetHosts], None],
     ) -> None:
         assert deployment.link_key_file, "nodes never talk without a key"
         topology = deployment.topology
         self._node = deployment.node
         self._changed = changed
         self._deliver = deliver
+        self._obey = obey
+        self._orders: dict[str, bool] = {}  # for hosts whose node is away
         self._own = introduce(deployment)
         self._declared = {node: declared_actors(topology, node) for node in topology.nodes}
         self._linked: dict[str, Introduction] = {}
@@ -107,6 +113,16 @@ class Cluster:
                 host.status.node, Carried(relay.host, host.status.incarnation, relay.to, relay.body)
             )
 
+    def order(self, order: SetHosts) -> None:
+        """One for a declared node that is away waits for it."""
+        known = self.hosts()
+        self._orders |= {host: order.running for host in order.hosts if host in known}
+        self._send_orders()
+
+    def _send_orders(self) -> None:
+        for name in [name for name in self._orders if name in self._remote_hosts]:
+            self._mesh.send(self._remote_hosts[name].status.node, SetHosts([name], self._orders.pop(name)))
+
     # The rest is what the mesh calls.
 
     def objection(self, node: str, introduction: bytes) -> str | None:
@@ -138,6 +154,9 @@ class Cluster:
                     self._deliver(host, to, body)
             case OwnHosts(hosts):
                 self._update(node, hosts)
+                self._send_orders()
+            case SetHosts() as order:
+                self._obey(order)
 
     def _update(self, node: str, hosts: dict[str, HostStatus]) -> None:
         introduced = self._linked[node].actors  # only these names were checked for clashes

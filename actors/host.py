@@ -55,6 +55,7 @@ class ActorRuntime:
     def __init__(self, host: "Host", name: str) -> None:
         self.name = name
         self.send = host.send
+        self.send_from_job = host.deliver_result
         self.is_ready = False
         self._host = host
         self._jobs = JobThread(host, name)

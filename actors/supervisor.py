@@ -1,16 +1,18 @@
 """The supervisor starts its node's hosts, restarts those that die or hang, and drains them at the end."""
 
 import asyncio
+import contextlib
 import logging
 import signal
 import socket
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
 
 from greenroom.actors.cluster import Cluster
+from greenroom.actors.placer import PlacedHosts, Placer
 from greenroom.actors.process import HostProcess
 from greenroom.actors.restarts import Restarts, is_expendable
 from greenroom.actors.run_folder import DEPLOYMENT_FILE
@@ -27,6 +29,7 @@ from greenroom.transport.messages import (
     Pardon,
     Relay,
     Roster,
+    SetHosts,
     Terminated,
 )
 
@@ -42,6 +45,7 @@ class Child:
     actors: dict[str, ActorSpec]
     restarts: Restarts  # its group's
     incarnation: int = 0
+    num_restarts: int = 0  # a start that was asked for is not one
     state: HostState = "starting"
     process: HostProcess | None = None
     # Counted in the supervisor's own ticks, so that a suspended machine wakes with no host blamed.
@@ -51,7 +55,22 @@ class Child:
 
     def status(self, node: str) -> HostStatus:
         pid = self.process.pid if self.process else None
-        return HostStatus(self.incarnation, self.state, pid, max(0, self.incarnation - 1), node, self.actors)
+        return HostStatus(self.incarnation, self.state, pid, self.num_restarts, node, self.actors)
+
+
+@dataclass
+class Group:
+    """Hosts that start, stop and restart together."""
+
+    children: list[Child]
+    restarts: Restarts
+    is_wanted: bool
+    was_stopped: bool = False  # since its latest start, even if it is wanted again
+    ordered: asyncio.Event = field(default_factory=asyncio.Event)
+
+    @property
+    def hosts(self) -> list[str]:
+        return [child.name for child in self.children]
 
 
 @dataclass(frozen=True)
@@ -63,7 +82,12 @@ class Failure:
 
 class Supervisor:
     def __init__(
-        self, deployment: Deployment, folder: Path, listener: socket.socket | None, listen: str | None = None
+        self,
+        deployment: Deployment,
+        folder: Path,
+        listener: socket.socket | None,
+        listen: str | None = None,
+        placer: Placer | None = None,
     ) -> None:
         """`listener` is the gateway's, if that runs here. `listen` stands in for this node's own address."""
         self._topology = topology = deployment.topology
@@ -72,14 +96,10 @@ class Supervisor:
         self._folder = folder
         self._listener = listener
         own_hosts = [name for name, host in topology.hosts.items() if host.node == self._node]
-        self._groups = {
-            tuple(sorted(topology.restart_group(host))): Restarts(self._limits) for host in own_hosts
-        }
-        self._children = {
-            host: Child(host, {name: topology.actors[name] for name in topology.actors_on(host)}, restarts)
-            for group, restarts in self._groups.items()
-            for host in group
-        }
+        groups = dict.fromkeys(tuple(sorted(topology.restart_group(host))) for host in own_hosts)
+        self._groups = [self._new_group(hosts) for hosts in groups]
+        self._children = {child.name: child for group in self._groups for child in group.children}
+        self._placed = PlacedHosts(topology, placer) if placer else None
         self._gateway_host = topology.actors[topology.gateway].host
         self._has_run_all = False
         self._first_signal_at: float | None = None
@@ -90,18 +110,35 @@ class Supervisor:
         self._links = Links(folder, SUPERVISOR, 0, self._receive, self._link_broke)
         self._shutdown = Shutdown(deployment, self._links.send, self._is_running)
         self._cluster = (
-            Cluster(deployment, listen, self._publish_roster, self._links.send) if topology.nodes else None
+            Cluster(deployment, listen, self._publish_roster, self._links.send, self._obey)
+            if topology.nodes
+            else None
         )
+
+    def _new_group(self, hosts: tuple[str, ...]) -> Group:
+        topology, restarts = self._topology, Restarts(self._limits)
+        is_wanted = not topology.is_standby(hosts[0])
+        state: HostState = "starting" if is_wanted else "standby"
+        children = [
+            Child(
+                host,
+                {name: topology.actors[name] for name in topology.actors_on(host)},
+                restarts,
+                state=state,
+            )
+            for host in hosts
+        ]
+        return Group(children, restarts, is_wanted)
 
     async def run(self) -> None:
         """Returns once the node has stopped, with no host left. Raises if it could not go on."""
         for number in (signal.SIGINT, signal.SIGTERM):
             self._loop.add_signal_handler(number, self._signalled)
-        keepers = [
-            asyncio.create_task(self._keep([self._children[host] for host in group], restarts))
-            for group, restarts in self._groups.items()
-        ]
+        keepers = [asyncio.create_task(self._keep(group)) for group in self._groups]
         try:
+            if self._placed:
+                self._placed.start()
+            self._publish_roster()
             while not self._done.done() and not any(keeper.done() for keeper in keepers):
                 awaited = [self._done, *keepers]
                 await asyncio.wait(
@@ -117,16 +154,23 @@ class Supervisor:
         if error := next((result for result in results if isinstance(result, BaseException)), None):
             raise error
 
-    async def _keep(self, group: list[Child], restarts: Restarts) -> None:
-        """Runs one restart group: when one of its hosts ends, all start again."""
-        hosts, has_ever_started = [child.name for child in group], False
+    async def _keep(self, group: Group) -> None:
+        """Runs one restart group while it is wanted: when one of its hosts ends, all start again."""
+        hosts, restarts, has_ever_started = group.hosts, group.restarts, False
+        is_extra = not group.is_wanted  # the server has run without it, so its failures cannot stop that
         while not self._done.done():
+            if not group.is_wanted:
+                await self._pause(group, None)
+                continue
             failure = await self._run_group(group)
+            if group.was_stopped:
+                is_extra = True
+                continue
             # While the gateway drains, its streams may need a restarted engine in order to finish.
             is_needed = self._shutdown.is_finishing_requests and failure.had_started
             if self._done.done() or (self._draining and not is_needed):
                 break
-            if not (has_ever_started := has_ever_started or failure.had_started):
+            if not (has_ever_started := has_ever_started or failure.had_started) and not is_extra:
                 raise SetupError(
                     failure.setup_error or f"{failure.problem} during start-up.\n{_START_UP_CURE}"
                 )
@@ -135,32 +179,56 @@ class Supervisor:
             if restarts.are_used_up:
                 problem += f", and max_restarts ({self._limits.max_restarts}) is used up"
                 when = f" in {restarts.pause_s:g} s"
-                if not is_expendable(self._topology, hosts):
+                if not is_extra and not is_expendable(self._topology, hosts):
                     raise SetupError(f"{problem}.", failure.setup_error or "See the log above for the cause.")
             line = f"{problem}; restarting {' and '.join(hosts)}{when}. {failure.setup_error}"
             log.warning("%s", line.rstrip())
-            await asyncio.wait([self._done], timeout=restarts.pause_s)
+            await self._pause(group, restarts.pause_s)
+            for child in group.children:
+                child.num_restarts += not group.was_stopped
         await self._done  # the others may still be draining
 
-    async def _run_group(self, group: list[Child]) -> Failure:
+    async def _pause(self, group: Group, timeout_s: float | None) -> None:
+        """An order for the group, or the node's end, cuts it short."""
+        group.ordered.clear()
+        if self._done.done():
+            return
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(group.ordered.wait(), timeout_s)
+
+    async def _run_group(self, group: Group) -> Failure:
         """Starts the hosts, and returns when the first has ended and taken the others with it."""
-        exits = {asyncio.create_task(self._start(child).wait()): child for child in group}
+        children, group.was_stopped = group.children, False
+        try:
+            processes = {self._start(child): child for child in children}
+        except SetupError as error:
+            for child in children:
+                if process := self._end(group, child):
+                    await process.wait()
+            self._publish_roster()
+            return Failure(f"Host {children[0].name} could not start", str(error), False)
+        exits = {asyncio.create_task(process.wait()): child for process, child in processes.items()}
         self._publish_roster()
         ended, _ = await asyncio.wait(exits, return_when=asyncio.FIRST_COMPLETED)
         culprit = exits[first := ended.pop()]
         ending, setup_error = first.result()
         problem = f"Host {culprit.name} {culprit.killed_because or ending}"
-        had_started = all(child.state == "running" for child in group)
-        for child in group:
-            self._kill(child, "belongs to a failed group")
-            self._links.disconnect(child.name)
-            child.state, child.process = "restarting", None
+        had_started = all(child.state == "running" for child in children)
+        for child in children:
+            self._end(group, child)
         self._publish_roster()
         self._shutdown.hosts_changed()
         await asyncio.wait(exits)
-        for child in group:
+        for child in children:
             inbox_path(self._folder, child.name, child.incarnation).unlink(missing_ok=True)
         return Failure(problem, setup_error, had_started)
+
+    def _end(self, group: Group, child: Child) -> HostProcess | None:
+        self._kill(child, "belongs to a failed group")
+        self._links.disconnect(child.name)
+        child.state = "standby" if not group.is_wanted else "starting" if group.was_stopped else "restarting"
+        process, child.process = child.process, None
+        return process
 
     def _start(self, child: Child) -> HostProcess:
         child.incarnation += 1
@@ -202,6 +270,8 @@ class Supervisor:
                     child.state = "running"
                     self._note_if_all_run()
                     self._publish_roster()
+            case SetHosts():
+                self._order(message)
             case Terminated():
                 self._loop.call_later(_SIGNAL_SKEW_S, self._restart_terminated, host, child.incarnation)
             case Pardon(scheduler, count):
@@ -211,11 +281,35 @@ class Supervisor:
             case Drained():
                 self._shutdown.answered(host)
 
+    def _order(self, order: SetHosts) -> None:
+        if self._cluster:
+            others = [host for host in order.hosts if host not in (self._placed or ())]
+            self._cluster.order(SetHosts(others, order.running))
+        self._obey(order)
+
+    def _obey(self, order: SetHosts) -> None:
+        if self._done.done() or (self._draining and not self._shutdown.is_finishing_requests):
+            return
+        if self._placed:
+            self._placed.set(order.hosts, order.running)
+        named = set(order.hosts)
+        for group in self._groups:
+            if group.is_wanted != order.running and named.intersection(group.hosts):
+                log.info("%s %s.", "Starting" if order.running else "Stopping", " and ".join(group.hosts))
+                group.is_wanted, group.was_stopped = order.running, group.was_stopped or not order.running
+                group.ordered.set()
+                for child in group.children:
+                    self._kill(child, "was stopped")
+                    if not child.process:
+                        child.state = "starting" if order.running else "standby"
+        self._publish_roster()
+
     def _note_if_all_run(self) -> None:
-        if not self._has_run_all and all(map(self._is_running, self._children)):
+        wanted = [host for group in self._groups if group.is_wanted for host in group.hosts]
+        if not self._has_run_all and all(map(self._is_running, wanted)):
             self._has_run_all = True
             if self._node:
-                log.info("Node %s runs its hosts: %s", self._node, ", ".join(self._children))
+                log.info("Node %s runs its hosts: %s", self._node, ", ".join(wanted))
 
     def _restart_terminated(self, host: str, incarnation: int) -> None:
         if not self._draining and self._children[host].incarnation == incarnation:
@@ -228,7 +322,7 @@ class Supervisor:
         hosts = {name: child.status(self._node) for name, child in self._children.items()}
         if self._cluster:
             self._cluster.announce(hosts)
-            hosts = hosts | self._cluster.hosts()
+            hosts = hosts | (self._placed.statuses() if self._placed else {}) | self._cluster.hosts()
         for name, child in self._children.items():
             if child.state == "running":
                 self._links.send(name, name, Roster(hosts))
@@ -245,5 +339,7 @@ class Supervisor:
     def _stop(self) -> None:
         if not self._done.done():
             self._done.set_result(None)
-        for child in self._children.values():
-            self._kill(child, "was stopped")
+        for group in self._groups:
+            group.ordered.set()
+            for child in group.children:
+                self._kill(child, "was stopped")

@@ -31,7 +31,8 @@ class Operations:
     async def _health(self, call: Call) -> web.Response:
         for model in self._models:
             model.check_serving()
-        if down := [name for name, status in self._all_hosts().items() if status.state != "running"]:
+        hosts = self._all_hosts().items()
+        if down := [name for name, status in hosts if status.state not in ("running", "standby")]:
             return json_response({"status": "degraded", "down": down})
         return json_response({"status": "ok"})
 

@@ -31,6 +31,7 @@ class HostSpec(msgspec.Struct, frozen=True):
     device: str | None = None  # of the workers and draft models on it
     node: str = ""
     kv_port: Annotated[int, msgspec.Meta(ge=1, le=65535)] | None = None  # where its worker serves KV blocks
+    standby: bool = False  # its restart group starts only when an actor says so
 
 
 class EngineSpec(msgspec.Struct, frozen=True):
@@ -147,6 +148,9 @@ class Topology(msgspec.Struct, frozen=True):
             if wider == group:
                 return group
             group = wider
+
+    def is_standby(self, host: str) -> bool:
+        return any(self.hosts[member].standby for member in self.restart_group(host))
 
     def placing(self, model: str, generates: bool) -> "Topology":
         """Gives a model that has no actors its own engine host, with the rest beside the gateway."""

@@ -94,6 +94,11 @@ def check_structure(topology: Topology) -> None:
         workers = [a for a in topology.actors_on(name) if topology.actors[a].kind in ("worker", "rank")]
         if "rank" in kinds and len(workers) > 1:
             raise SetupError(f"host {name!r} runs a rank and another worker.", "Give each its own host.")
+        if host.standby and kinds != {"experts"}:
+            raise SetupError(
+                f"host {name!r} is on `standby`, and nothing could ever start it.",
+                "Remove that key. It is for a host that runs only `experts` actors.",
+            )
     if not topology.nodes and not any(map(topology.has_other_engines, models)):
         if topology.mixed_numerics:
             raise _needs_engines("`mixed_numerics`")

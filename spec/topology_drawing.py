@@ -36,7 +36,7 @@ def _hosts(topology: Topology, node: str) -> list[str]:
         if host.node == node:
             keys = {"cores": host.cores and list(host.cores), "device": host.device, "kv_port": host.kv_port}
             settings = "".join(f", {key} {value}" for key, value in keys.items() if value)
-            lines.append(f"host {name}{settings}")
+            lines.append(f"host {name}{settings}{', standby' if host.standby else ''}")
             actors = topology.actors_on(name)
             for actor in actors:
                 kind = topology.actors[actor].kind

@@ -28,6 +28,9 @@ class Runtime(Protocol):
     def send(self, to: str, message: object) -> None:
         """Messages to one actor arrive in order, and are dropped if it is down. Never change one."""
 
+    def send_from_job(self, to: str, message: object) -> None:
+        """`send`, for a job's thread, which may then run the handlers itself."""
+
     def post(self, message: object, delay_s: float = 0.0) -> None:
         """Sends to the actor itself: after the delay, and after every message already waiting."""
 

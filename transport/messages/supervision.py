@@ -7,7 +7,7 @@ import msgspec
 from greenroom.spec.topology import ActorSpec
 from greenroom.transport.messages.base import Message, Record
 
-HostState = Literal["starting", "running", "restarting", "unreachable"]
+HostState = Literal["starting", "running", "restarting", "unreachable", "standby"]
 
 
 class HostStatus(Record, frozen=True):
@@ -30,6 +30,16 @@ class Relay(Message, frozen=True):
     incarnation: int  # as in the sender's roster
     to: str
     body: msgspec.Raw
+
+
+class SetHosts(Message, frozen=True):
+    """From any actor to SUPERVISOR: starts or stops these hosts, on any node, with their restart groups.
+
+    A stop is a kill, so the sender first moves the work away. The `Roster` shows what has come of it.
+    """
+
+    hosts: list[str]
+    running: bool
 
 
 class Heartbeat(Message, frozen=True):
