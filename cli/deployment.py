@@ -22,9 +22,14 @@ class DeploymentPlan:
     """Makes the quick checks at once, since `build` may download for minutes."""
 
     def __init__(
-        self, arguments: argparse.Namespace, node: str = "", link_key_file: str | None = None
+        self,
+        arguments: argparse.Namespace,
+        node: str = "",
+        link_key_file: str | None = None,
+        topology: Topology | None = None,
     ) -> None:
-        self.topology = topology = find_topology(arguments.topology)
+        """`topology` stands in for the file's, where a launcher has divided that among nodes."""
+        self.topology = topology = topology or find_topology(arguments.topology)
         _check_node(topology, node)
         _check_cores(topology, node)
         self._node = node

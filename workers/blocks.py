@@ -56,15 +56,18 @@ def marked(cache: CacheInfo, losses: Losses, layout: BlockLayout | None) -> Cach
     return replace(cache, model_key=key)
 
 
+def staging_slots(cache: CacheInfo, block_bytes: int, num_uses: int) -> int:
+    """Each use, the tiers or other engines, has a part of the staging memory for each direction."""
+    step_blocks = ceil_div(cache.default_step_tokens, cache.block_size)
+    each_way = max(_STEPS_STAGED * step_blocks, _LEAST_BYTES // block_bytes)
+    return 2 * num_uses * min(each_way, _MOST_SLOTS, cache.num_blocks)
+
+
 class BlockPort:
     def __init__(self, executor: BlockMover, cache: CacheInfo, num_uses: int, node: str) -> None:
-        """Each use, the tiers or other engines, has a part of the staging memory for each direction."""
         self._executor = executor
         layout = executor.block_layout
-        each_way = max(
-            _STEPS_STAGED * ceil_div(cache.default_step_tokens, cache.block_size), _LEAST_BYTES // layout.size
-        )
-        slots = 2 * num_uses * min(each_way, _MOST_SLOTS, cache.num_blocks)
+        slots = staging_slots(cache, layout.size, num_uses)
         try:
             self.staging = Staging.create(layout, slots, node)
         except OSError as error:
