@@ -1,0 +1,1 @@
+"""`greenroom simulate`: the real router, schedulers and planner, over workers that only take time."""

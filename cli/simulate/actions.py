@@ -1,0 +1,141 @@
+"""`greenroom simulate run` and `search`: from their flags to what they print and write."""
+
+import argparse
+from typing import Any, get_args
+
+import msgspec
+from msgspec.structs import replace
+
+from greenroom.actors.topologies import find_topology
+from greenroom.cli.bench.files import mooncake_requests
+from greenroom.cli.results import show, write_json
+from greenroom.cli.simulate import report
+from greenroom.cli.simulate.costs import Costs, load_costs
+from greenroom.cli.simulate.search import Counts, Search, Verdict
+from greenroom.cli.simulate.simulation import Scenario, numbered, simulate
+from greenroom.cli.simulate.trace import arrivals
+from greenroom.spec.errors import SetupError
+from greenroom.spec.options import BatchOptions, RoutingOptions
+from greenroom.spec.topology import EngineSpec, Role
+
+
+def run(arguments: argparse.Namespace) -> None:
+    engines = _engines(arguments)
+    _check_handoff(arguments, any(engine.role != "both" for engine in engines.values()))
+    scenario = _scenario(arguments)
+    show(report.heading(scenario))
+    summary = simulate(scenario, engines)
+    show(report.render(summary))
+    _write(arguments, scenario, summary)
+
+
+def search(arguments: argparse.Namespace) -> None:
+    _check_handoff(arguments, arguments.layout != "replicas", "Give --layout replicas")
+    scenario, tried = _scenario(arguments), dict[str, dict[str, Any]]()
+    show(report.heading(scenario) + "\n")
+
+    def attempt(counts: Counts) -> Verdict:
+        tried[report.pools(counts)] = summary = simulate(scenario, numbered(counts), gives_up=True)
+        show(f"{report.pools(counts):<30}{report.verdict(summary)}")
+        return Verdict(not summary["missed"], all(pool["unused"] for pool in summary["engines"].values()))
+
+    finder, fewest = Search(attempt, arguments.max_engines), {}
+    for layout, find in (("replicas", finder.replicas), ("pd", finder.pools)):
+        if arguments.layout in (None, layout):
+            fewest[layout] = find()
+    found = [counts for counts in fewest.values() if counts]
+    best = min(found, key=lambda counts: sum(counts.values()), default=None)
+    summary = tried[report.pools(best)] if best else {}
+    if best:
+        lines = (
+            f"Fewest as {name}: {report.pools(each) if each else 'none'}" for name, each in fewest.items()
+        )
+        show("\n".join(["", *lines, "", report.render(summary)]))
+    _write(arguments, scenario, {"fewest": fewest, **summary})
+    if not best:
+        raise SetupError(
+            f"In simulation, no fleet of up to {arguments.max_engines:,} engines holds the targets.",
+            "Raise --max-engines if the search reached it. Otherwise even idle engines are too slow: "
+            "relax the target that was missed.",
+        )
+
+
+def _engines(arguments: argparse.Namespace) -> dict[str, EngineSpec]:
+    counts: Counts = {role: count for role in get_args(Role) if (count := getattr(arguments, role))}
+    if arguments.topology is None:
+        return numbered(counts or {"both": 1})
+    if counts:
+        raise SetupError(f"--topology and --{next(iter(counts))} both give the engines.", "Leave one out.")
+    topology = find_topology(arguments.topology)
+    schedulers = [name for name, actor in topology.actors.items() if actor.kind == "scheduler"]
+    models = {topology.actors[name].model for name in schedulers} | topology.models.keys()
+    if len(models) != 1 or (topology.nodes and not schedulers):
+        raise SetupError(
+            f"The topology {arguments.topology} has {'several models' if len(models) > 1 else 'no engine'}.",
+            "Simulate one model's engines, which --both, --prefill and --decode can also give.",
+        )
+    engines = dict(map(topology.engine_of, schedulers))
+    # One cost file describes them all, whatever their hosts and ranks.
+    plain = {name: EngineSpec(each.role, link_cost_ms=each.link_cost_ms) for name, each in engines.items()}
+    return plain or numbered({"both": 1})
+
+
+def _check_handoff(arguments: argparse.Namespace, has_roles: bool, cure: str = "Use only --both") -> None:
+    if has_roles and not arguments.enable_prefix_caching:
+        raise SetupError(
+            "Prefill and decode engines need prefix caching.",
+            f"{cure}, or leave out --no-enable-prefix-caching.",
+        )
+
+
+def _costs(arguments: argparse.Namespace) -> Costs:
+    costs = load_costs(arguments.costs)
+    cache = costs.cache.with_block_size(arguments.block_size or costs.cache.block_size)
+    if arguments.kv_cache_size is not None:
+        cache = replace(cache, blocks=arguments.kv_cache_size // cache.block_bytes)
+    if cache.longest_sequence < 2:
+        raise SetupError("The KV cache has no room for a sequence.", "Raise --kv-cache-size.")
+    if arguments.kv_bandwidth == 0:
+        raise SetupError("--kv-bandwidth is 0.", "Give bytes a second, such as 25GB.")
+    return replace(
+        costs,
+        cache=cache,
+        engine=replace(
+            costs.engine, step_tokens=arguments.max_num_batched_tokens or costs.engine.step_tokens
+        ),
+        transfer=replace(
+            costs.transfer, link_bytes_per_s=arguments.kv_bandwidth or costs.transfer.link_bytes_per_s
+        ),
+    )
+
+
+def _scenario(arguments: argparse.Namespace) -> Scenario:
+    costs = _costs(arguments)
+    shaping = {key: getattr(arguments, key) for key in ("requests", "speed", "length_scale", "fit_context")}
+    load = arrivals(mooncake_requests(file=arguments.trace, **shaping), arguments.copies, arguments.duration)
+    lengths, context = [each.prompt_tokens + each.max_tokens for each in load], costs.cache.longest_sequence
+    if too_long := sum(length > context for length in lengths):
+        raise SetupError(
+            f"{too_long:,} requests need more than an engine's {context:,} tokens, up to {max(lengths):,}.",
+            f"Give --fit-context {context}, or raise the costs' max_model_len and the cache's size.",
+        )
+    batch = BatchOptions(
+        max_num_seqs=arguments.max_num_seqs,
+        max_num_batched_tokens=costs.engine.step_tokens,
+        block_size=costs.cache.block_size,
+        enable_prefix_caching=arguments.enable_prefix_caching,
+    )
+    routing = RoutingOptions(
+        policy=arguments.routing,
+        disaggregate=arguments.disaggregate,
+        ttft_target_s=arguments.ttft_target,
+        itl_target_s=arguments.itl_target,
+    )
+    return Scenario(load, costs, batch, routing, arguments.percentile)
+
+
+def _write(arguments: argparse.Namespace, scenario: Scenario, figures: dict[str, Any]) -> None:
+    if arguments.json:
+        settings = {name: value for name, value in vars(arguments).items() if name != "json"}
+        costs = msgspec.to_builtins(scenario.costs)
+        write_json(arguments.json, {"simulation": True, "settings": settings, "costs": costs, **figures})
