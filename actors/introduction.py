@@ -52,7 +52,7 @@ def model_mismatch(node: str, ours: Introduction, other: str, theirs: Introducti
             return f"nodes {other} and {node} have different models as {which}. Give both the same checkpoint"
     if any(actor.kind == "gateway" for actor in ours.actors.values()):
         for actor in theirs.actors.values():
-            if actor.model not in ours.models:
+            if actor.kind != "gateway" and actor.model not in ours.models:
                 which = f"[models.{actor.model}]" if actor.model else "a MODEL"
                 return f"node {other} runs {which}, which the gateway on node {node} does not serve"
     return None
@@ -87,6 +87,6 @@ def _claims(actors: dict[str, ActorSpec]) -> set[str]:
         of_model = f" for the model {actor.model!r}" if actor.model else ""
         if actor.kind == "scheduler":
             claims.add(f"an engine named {actor.engine or 'engine'!r}{of_model}")
-        elif actor.kind in ("gateway", "tokenizer", "router"):
+        elif actor.kind == "router" or (actor.kind == "tokenizer" and not actor.gateway):
             claims.add(f"a {actor.kind}{of_model}")
     return claims

@@ -15,6 +15,7 @@ ACTOR_CLASSES = {
     "worker": "greenroom.workers.actor:Worker",
     "rank": "greenroom.workers.parallel.rank:Rank",
     "experts": "greenroom.workers.experts.actor:ExpertWorker",
+    "planner": "greenroom.actors.planner.actor:Planner",
     "balancer": "greenroom.actors.balancer.actor:Balancer",
 }
 # These take the place of their kinds where the model is an encoder.

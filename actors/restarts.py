@@ -17,9 +17,11 @@ def is_expendable(topology: Topology, hosts: list[str]) -> bool:
         return bool(topology.nodes or set(topology.serving(model, "scheduler")) - set(lost))
 
     return all(
-        actor.kind in (*OPTIONAL_KINDS, "experts")  # whose share the others take
+        actor.kind in (*OPTIONAL_KINDS, "planner", "experts")  # whose share the others take
+        or (actor.kind == "gateway" and name != topology.gateway)
+        or (actor.kind == "tokenizer" and topology.gateway_of(name) != topology.gateway)
         or (actor.kind in RESTART_TOGETHER and has_stand_in(actor.model))
-        for actor in lost.values()
+        for name, actor in lost.items()
     )
 
 

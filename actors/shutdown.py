@@ -39,13 +39,14 @@ class Shutdown:
 
     async def run(self) -> None:
         topology, timeout_s = self._topology, self._topology.supervision.drain_timeout_s
-        if self._is_here(topology.gateway):
-            if not self._running("gateway"):
-                return
+        if gateways := self._running("gateway"):
             log.info("Finishing the open requests. Signal again to stop at once.")
             self._is_gateway_draining = True
-            await self._ask([topology.gateway], Drain(), timeout_s + _GRACE_S)
+            await self._ask(gateways, Drain(), timeout_s + _GRACE_S)
             self._is_gateway_draining = False
+        if self._is_here(topology.gateway):
+            if not gateways:
+                return
             is_flushed = False
         else:
             log.info(

@@ -89,7 +89,7 @@ class Supervisor:
         listen: str | None = None,
         placer: Placer | None = None,
     ) -> None:
-        """`listener` is the gateway's, if that runs here. `listen` stands in for this node's own address."""
+        """`listener` is the gateways', if any runs here. `listen` stands in for this node's own address."""
         self._topology = topology = deployment.topology
         self._limits = topology.supervision
         self._node = deployment.node
@@ -100,7 +100,7 @@ class Supervisor:
         self._groups = [self._new_group(hosts) for hosts in groups]
         self._children = {child.name: child for group in self._groups for child in group.children}
         self._placed = PlacedHosts(topology, placer) if placer else None
-        self._gateway_host = topology.actors[topology.gateway].host
+        self._gateway_hosts = {topology.actors[name].host for name in topology.gateways_on(self._node)}
         self._has_run_all = False
         self._first_signal_at: float | None = None
         self._draining: asyncio.Task[None] | None = None
@@ -129,6 +129,15 @@ class Supervisor:
             for host in hosts
         ]
         return Group(children, restarts, is_wanted)
+
+    @property
+    def is_draining(self) -> bool:
+        return self._draining is not None
+
+    def roster(self) -> dict[str, HostStatus]:
+        """Every host that this node knows of."""
+        placed = self._placed.statuses() if self._placed else {}
+        return self._own_hosts() | placed | (self._cluster.hosts() if self._cluster else {})
 
     async def run(self) -> None:
         """Returns once the node has stopped, with no host left. Raises if it could not go on."""
@@ -233,7 +242,7 @@ class Supervisor:
     def _start(self, child: Child) -> HostProcess:
         child.incarnation += 1
         child.unhealthy_s, child.frozen_s, child.killed_because = 0.0, 0.0, None
-        listener = self._listener if child.name == self._gateway_host else None
+        listener = self._listener if child.name in self._gateway_hosts else None
         child.process = HostProcess(self._folder, child.name, child.incarnation, listener)
         self._links.connect(child.name, child.incarnation)
         return child.process
@@ -318,11 +327,13 @@ class Supervisor:
     def _link_broke(self, host: str) -> None:
         self._kill(self._children[host], "lost a message")
 
+    def _own_hosts(self) -> dict[str, HostStatus]:
+        return {name: child.status(self._node) for name, child in self._children.items()}
+
     def _publish_roster(self) -> None:
-        hosts = {name: child.status(self._node) for name, child in self._children.items()}
         if self._cluster:
-            self._cluster.announce(hosts)
-            hosts = hosts | (self._placed.statuses() if self._placed else {}) | self._cluster.hosts()
+            self._cluster.announce(self._own_hosts())
+        hosts = self.roster()
         for name, child in self._children.items():
             if child.state == "running":
                 self._links.send(name, name, Roster(hosts))

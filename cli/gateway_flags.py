@@ -14,6 +14,9 @@ from greenroom.spec.errors import SetupError
 from greenroom.spec.keys import declared_digest, load_key_file
 from greenroom.spec.logs import LOG_FORMATS
 from greenroom.spec.options import AccessOptions, QueueLimits, Telemetry
+from greenroom.spec.topology import Topology
+
+_MOST_GATEWAYS = 64
 
 
 def add_gateway_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,6 +31,8 @@ def add_gateway_arguments(parser: argparse.ArgumentParser) -> None:
     add("--api-key-file", metavar="FILE", help="a TOML file of tenants and their keys")
     add("--admin-key", metavar="KEY", help="for changes under /admin (default: $GREENROOM_ADMIN_KEY)")
     add("--allowed-origins", nargs="+", default=[], metavar="URL", help="web pages that may call, or *")
+    meaning = "gateway processes on the port, each with its own tokenizer (default: as in the topology)"
+    add("--api-server-count", type=integer(1, _MOST_GATEWAYS), metavar="N", help=meaning)
     defaults = QueueLimits()
     for flag, meaning in (
         ("max_num_queued_reqs", "the most answers open at once"),
@@ -48,6 +53,19 @@ def add_gateway_arguments(parser: argparse.ArgumentParser) -> None:
     add("--disable-uvicorn-access-log", dest="access_log", action="store_false", help=argparse.SUPPRESS)
     add("--disable-log-requests", dest="enable_log_requests", action="store_false", help=argparse.SUPPRESS)
     add("--otlp-traces-endpoint", metavar="URL", help="an OTLP/HTTP collector for OpenTelemetry spans")
+
+
+def with_api_servers(topology: Topology, arguments: argparse.Namespace, node: str) -> Topology:
+    if (count := arguments.api_server_count) is None:
+        return topology
+    present = len(topology.gateways_on(node))
+    if not present or count < present:
+        where = f"the node {node!r} has" if node else "the topology has"
+        raise SetupError(
+            f"--api-server-count is {count}, and {where} {present or 'no'} gateways.",
+            "Leave it out. It only adds gateways beside one that is there.",
+        )
+    return topology.with_gateways(node, count)
 
 
 def access_options(arguments: argparse.Namespace) -> AccessOptions:

@@ -27,7 +27,7 @@ def add_routing_arguments(parser: argparse.ArgumentParser) -> None:
             flag,
             type=seconds,
             metavar="SECONDS",
-            help=f"the {meaning} that auto aims at (default: {default})",
+            help=f"the {meaning} that a planner and --disaggregate auto aim at (default: {default})",
         )
     add("--kv-transfer", choices=KV_TRANSFERS, help="auto: shared memory, or ZeroMQ between machines")
 
@@ -48,14 +48,17 @@ def check_routing_flags(flags: argparse.Namespace, topology: Topology, model: st
             "Leave it out, or run a server for each engine behind the router that reads the events.",
         )
     has_roles = any(engine.model == model and engine.role != "both" for engine in topology.engines.values())
+    if topology.serving(model, "planner"):  # which has a use for the targets, whatever the roles
+        given = [key for key in given if key not in _TARGETS]
     handoff = [key for key in given if key in HANDOFF_FLAGS]
     if not flags.enable_prefix_caching and (handoff or has_roles):
         user = flag_name(handoff[0]) if handoff else "An engine's `role`"
         raise SetupError(f"{user} needs prefix caching.", "Leave out --no-enable-prefix-caching.")
     deciding = [key for key in handoff if key != "kv_transfer"]
     if deciding and not has_roles and not topology.nodes:
+        alternative = ", or a planner" if deciding[0] in _TARGETS else ""
         raise SetupError(
-            f"{flag_name(deciding[0])} needs an engine whose `role` is prefill or decode.",
+            f"{flag_name(deciding[0])} needs an engine whose `role` is prefill or decode{alternative}.",
             "Leave it out, or use a topology such as pd.",
         )
     if (targets := [key for key in given if key in _TARGETS]) and flags.disaggregate not in (None, "auto"):

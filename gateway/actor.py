@@ -1,5 +1,6 @@
 """The gateway actor: the HTTP server, and what it knows of the other actors' health."""
 
+import asyncio
 import logging
 from functools import partial
 
@@ -13,6 +14,9 @@ from greenroom.gateway.metrics import Metrics
 from greenroom.gateway.models import LOADING, Model
 from greenroom.gateway.openapi import openapi_route
 from greenroom.gateway.operations import Operations
+from greenroom.gateway.peers import Peers
+from greenroom.gateway.questions import Questions
+from greenroom.gateway.scrapes import Scrapes
 from greenroom.gateway.server import Server
 from greenroom.gateway.service import Service
 from greenroom.spec.options import Deployment
@@ -20,11 +24,13 @@ from greenroom.spec.topology import SUPERVISOR
 from greenroom.transport.actor import Actor, PeerDown, PeerUp, Runtime
 from greenroom.transport.messages import (
     Accepted,
+    AskGateway,
     Deltas,
     Drain,
     Drained,
     EngineRows,
     Failed,
+    GatewayAnswer,
     ModelStatus,
     Roster,
     TierReport,
@@ -45,11 +51,15 @@ class Gateway(Actor):
     def __init__(self, runtime: Runtime, deployment: Deployment) -> None:
         super().__init__(runtime)
         self._topology = topology = deployment.topology
-        metrics, access = Metrics(), Access(deployment.access)
+        on_port = topology.gateways_on(topology.node_of(runtime.name))
+        self._is_first_on_port = runtime.name == on_port[0]
+        self._questions = Questions(runtime.name, self.send)
+        self._peers = peers = Peers(topology.gateway, self._questions, self.send)
+        metrics, access = Metrics(hears_engines=runtime.name == peers.first), Access(deployment.access)
         self._models: dict[str, Model] = {}
         self._model_of_tokenizer: dict[str, str] = {}
         for name, model in deployment.models.items():
-            [tokenizer] = topology.serving(name, "tokenizer")
+            [tokenizer] = topology.tokenizers_of(runtime.name, name)
             self._model_of_tokenizer[tokenizer] = name
             self._models[name] = Model(
                 model.names,
@@ -59,20 +69,23 @@ class Gateway(Actor):
                 metrics.of_model(model.names[0], model.batch.enable_prefix_caching),
             )
         self._exchanges = Exchanges(deployment.limits)
-        service = Service(list(self._models.values()), self._exchanges)
-        self._operations = Operations(deployment, service.models, metrics, access)
+        service = Service(list(self._models.values()), self._exchanges, peers)
         routers = {topology.serving(name, "router")[0]: m.names[0] for name, m in self._models.items()}
-        self._engines = Engines(routers, self.send)
+        engines = Engines(routers, self._questions)
+        scrapes = Scrapes(metrics, engines, peers, on_port)
+        self._operations = Operations(deployment, service.models, scrapes, access, peers)
         routes = [route for dialect in DIALECTS for route in dialect(service)]
-        routes += [*self._operations.routes(), *self._engines.routes()]
+        routes += [*self._operations.routes(), *engines.routes()]
         self._server = Server([*routes, openapi_route(routes)], access, deployment.telemetry)
         self._draining = False
+        self._opening: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
         runner = web.AppRunner(self._server.app, access_log=None, handler_cancellation=True)
         await runner.setup()
         self._site = web.SockSite(runner, self.runtime.listener(), backlog=4096)
-        await self._site.start()
+        if self._is_first_on_port:
+            await self._site.start()
         self.ready()
 
     def handle(self, message: object) -> None:
@@ -87,10 +100,12 @@ class Gateway(Actor):
                 self._exchanges.fail(message)
             case ModelStatus():
                 self._set_status(message)
-            case EngineRows():
-                self._engines.deliver(message)
+            case EngineRows() | GatewayAnswer():
+                self._questions.deliver(message)
+            case AskGateway():
+                self._peers.answer(message)
             case PeerUp(name):
-                self._engines.peer_up(name)
+                self._questions.peer_up(name)
             case PeerDown(name):
                 self._lose(name)
             case Roster():
@@ -109,7 +124,7 @@ class Gateway(Actor):
                 model.refusal = LOADING + "".join(f" Node {node} has not come." for node in absent)
 
     def _lose(self, peer: str) -> None:
-        self._engines.peer_down(peer)
+        self._questions.peer_down(peer)
         for model in self._models.values():
             model.metrics.forget_offloader(peer)
         if peer in self._model_of_tokenizer:
@@ -127,12 +142,12 @@ class Gateway(Actor):
         model.status = status
         if model.refusal and not self._draining:
             model.refusal = None
-            log.info(
-                "Serving %s at %s, with a context of %d tokens",
-                model.names[0],
-                self._site.name,
-                cache.max_model_len,
-            )
+            if self._is_first_on_port:
+                line = "Serving %s at %s, with a context of %d tokens"
+                log.info(line, model.names[0], self._site.name, cache.max_model_len)
+            elif not self._opening and not any(each.refusal for each in self._models.values()):
+                # Any sooner, it would refuse connections that another gateway could have served.
+                self._opening = asyncio.create_task(self._site.start())
 
     def _drain(self) -> None:
         if not self._draining:

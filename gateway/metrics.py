@@ -1,8 +1,10 @@
 """Prometheus metrics, under the names that vLLM's dashboards and autoscalers read."""
 
+from collections.abc import Iterable
 from functools import partial
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client.core import Metric
 
 from greenroom.gateway.draft_metrics import VerdictCounts
 from greenroom.transport.messages import CacheInfo, EngineStats, TierReport
@@ -71,9 +73,9 @@ _HISTOGRAMS = {
 
 
 class Metrics:
-    """The families, which every model shares."""
+    """The families, which every model shares. Only the first gateway `hears_engines`."""
 
-    def __init__(self) -> None:
+    def __init__(self, hears_engines: bool = True) -> None:
         registry = self._registry = CollectorRegistry()
         self.counters = {
             key: Counter(name, meaning, _LABEL, registry=registry)
@@ -82,6 +84,7 @@ class Metrics:
         self.gauges = {
             key: Gauge(name, meaning, _LABEL, registry=registry)
             for key, (name, meaning) in _ENGINE_GAUGES.items()
+            if hears_engines
         }
         self.histograms = {
             key: Histogram(name, meaning, _LABEL, registry=registry, buckets=buckets)
@@ -111,8 +114,8 @@ class Metrics:
     def of_model(self, name: str, prefix_caching: bool) -> "ModelMetrics":
         return ModelMetrics(self, name, prefix_caching)
 
-    def render(self) -> bytes:
-        return generate_latest(self._registry)
+    def collect(self) -> Iterable[Metric]:
+        return self._registry.collect()
 
 
 class ModelMetrics:

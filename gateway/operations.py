@@ -1,24 +1,31 @@
 """The routes for operators: health, metrics and /admin."""
 
+import asyncio
+
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from greenroom.gateway.access import Access
-from greenroom.gateway.metrics import Metrics
 from greenroom.gateway.models import Model
+from greenroom.gateway.peers import Peers
 from greenroom.gateway.route import Call, Route, json_response
+from greenroom.gateway.scrapes import Scrapes
 from greenroom.spec.errors import RequestError, SetupError
 from greenroom.spec.options import Deployment
 from greenroom.transport.messages import HostStatus
 
 
 class Operations:
-    def __init__(self, deployment: Deployment, models: list[Model], metrics: Metrics, access: Access) -> None:
+    def __init__(
+        self, deployment: Deployment, models: list[Model], scrapes: Scrapes, access: Access, peers: Peers
+    ) -> None:
         self.hosts: dict[str, HostStatus] = {}
         self._deployment = deployment
         self._models = models
-        self._metrics = metrics
+        self._scrapes = scrapes
         self._access = access
+        self._peers = peers
+        peers.offer(self._load_keys)
 
     def routes(self) -> list[Route]:
         return [
@@ -47,7 +54,7 @@ class Operations:
         return declared | self.hosts
 
     async def _render_metrics(self, call: Call) -> web.Response:
-        return web.Response(body=self._metrics.render(), headers={"Content-Type": CONTENT_TYPE_LATEST})
+        return web.Response(body=await self._scrapes.render(), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     async def _list_actors(self, call: Call) -> web.Response:
         rows, hosts, actors = [], self._all_hosts(), dict(self._deployment.topology.actors)
@@ -65,7 +72,20 @@ class Operations:
     async def _reload_keys(self, call: Call) -> web.Response:
         if not self._deployment.access.key_file:
             raise RequestError("There is no key file. Start the server with --api-key-file.", status=409)
+        # One that is starting reads the file anyway, but one that cannot be reached may go on serving.
+        hosts = [host for host in self.hosts.values() if host.state in ("running", "unreachable")]
+        others = {name for host in hosts for name, actor in host.actors.items() if actor.kind == "gateway"}
+        count, others = self._load_keys(), others - {self._peers.name}
+        calls = (self._peers.call(name, self._load_keys) for name in others)
+        for name, result in zip(others, await asyncio.gather(*calls, return_exceptions=True), strict=True):
+            if isinstance(result, RequestError):
+                raise RequestError(
+                    f"The gateway {name!r} has not read its keys. {result.message}", status=result.status
+                )
+        return json_response({"keys": count})
+
+    def _load_keys(self) -> int:
         try:
-            return json_response({"keys": self._access.load_keys()})
+            return self._access.load_keys()
         except SetupError as error:
             raise RequestError(f"{error}\nThe earlier keys still hold.", status=409) from None

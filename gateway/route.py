@@ -1,5 +1,6 @@
 """What a dialect declares of each route. The server, its guards and the OpenAPI document all read this."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -24,6 +25,8 @@ class Call:
     body: Any = None  # of the route's `body` type
     facts: dict[str, str | int] = field(default_factory=dict)  # for the log and the span; never a user's text
     held: ExitStack = field(default_factory=ExitStack)  # let go when the handler has ended
+    # What another gateway must have stored before the answer ends, since the next request may ask for it.
+    unstored: list[asyncio.Future[Any]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """What a dialect can do: find a model, send it the internal request, and write the reply."""
 
+import asyncio
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Protocol
@@ -11,6 +12,8 @@ from msgspec.structs import replace
 from greenroom.gateway.errors import Json
 from greenroom.gateway.exchange import Exchange, Exchanges
 from greenroom.gateway.models import Model, find_model
+from greenroom.gateway.peers import Peers
+from greenroom.gateway.responses.store import ResponseStore
 from greenroom.gateway.route import Call, json_response
 from greenroom.gateway.sessions.history import PromptHistory
 from greenroom.gateway.sessions.watch import Inquiry, Watch
@@ -43,9 +46,15 @@ class Reply(Protocol):
 
 
 class Service:
-    def __init__(self, models: list[Model], exchanges: Exchanges) -> None:
+    """`history` and `responses` are those of the first gateway, so they are used through `peers`."""
+
+    def __init__(self, models: list[Model], exchanges: Exchanges, peers: Peers) -> None:
         self.models = models
-        self.history = PromptHistory()
+        self.peers = peers
+        self.history = history = PromptHistory()
+        self.responses = store = ResponseStore()
+        peers.offer(history.find, history.put, history.forget)
+        peers.offer(store.put, store.get, store.delete, store.conversation)
         self._exchanges = exchanges
 
     def model(self, name: str | None, *tasks: Task) -> Model:
@@ -55,7 +64,8 @@ class Service:
         self, call: Call, model: Model, request: Generate, inquiry: Inquiry | None = None
     ) -> tuple[Exchange, list[Delta]]:
         """Runs a request to its end. It stays in the quotas until written, which bounds unread answers."""
-        exchange = call.held.enter_context(self._open(call, model, request, inquiry))
+        watch = await self._watch(call, request, inquiry)
+        exchange = call.held.enter_context(self._open(call, model, request, watch))
         await exchange.accepted()
         deltas = []
         while more := await exchange.read():
@@ -74,14 +84,19 @@ class Service:
         if not stream:
             exchange, deltas = await self.collect(call, model, request, inquiry)
             return await write_whole(call, shape(exchange).whole(deltas))
-        with self._open(call, model, request, inquiry) as exchange:
+        with self._open(call, model, request, await self._watch(call, request, inquiry)) as exchange:
             await exchange.accepted()
             return await _write_stream(call, exchange, shape(exchange))
 
+    async def _watch(self, call: Call, request: Generate, inquiry: Inquiry | None) -> Watch | None:
+        if not (request.outline or inquiry):
+            return None
+        watch = Watch(self.history, self.peers, call, request, inquiry)
+        await watch.find_earlier()
+        return watch
+
     @contextlib.contextmanager
-    def _open(
-        self, call: Call, model: Model, request: Generate, inquiry: Inquiry | None
-    ) -> Iterator[Exchange]:
+    def _open(self, call: Call, model: Model, request: Generate, watch: Watch | None) -> Iterator[Exchange]:
         """The tenant is set here and nowhere else, so no dialect can leave it out."""
         tenant = call.tenant
         if tenant.min_priority is not None and request.priority < tenant.min_priority:
@@ -93,8 +108,7 @@ class Service:
         request = replace(request, scope=Scope(tenant.name, request.scope.salt), trace=call.trace)
         call.facts |= {"model": model.names[0], "id": request.request_id}
         with self._exchanges.open(model, tenant, request) as exchange:
-            if request.outline or inquiry:
-                exchange.on_prompt_computed = Watch(self.history, exchange, inquiry).prompt_computed
+            exchange.on_prompt_computed = watch.prompt_computed if watch else None
             try:
                 yield exchange
             finally:
@@ -106,7 +120,7 @@ async def write_whole(call: Call, body: Json) -> web.StreamResponse:
     response = json_response(body)
     with contextlib.suppress(ConnectionError):
         await response.prepare(call.http)
-        await _finish(call.http, response)
+        await _finish(call, response)
     return response
 
 
@@ -124,12 +138,14 @@ async def _write_stream(call: Call, exchange: Exchange, reply: Reply) -> web.Str
         except RequestError as error:
             call.facts["stream_status"] = error.status
             last = reply.failure(error)
-        await _finish(call.http, response, last)
+        await _finish(call, response, last)
     return response
 
 
-async def _finish(http: web.Request, response: web.StreamResponse, data: bytes = b"") -> None:
+async def _finish(call: Call, response: web.StreamResponse, data: bytes = b"") -> None:
     """Returns once the system has every byte, so that a drain which waits for this loses none."""
-    if http.transport:
-        http.transport.set_write_buffer_limits(0)
+    if call.unstored:
+        await asyncio.wait(call.unstored)
+    if call.http.transport:
+        call.http.transport.set_write_buffer_limits(0)
     await response.write_eof(data)

@@ -92,7 +92,20 @@ def check(args: argparse.Namespace, folder: Path) -> float:
     if len(lines) < sum(counts):
         raise SetupError(f"{args.trace} has too few requests.", f"It needs {args.skip + sum(counts)}.")
     write_topology(args.topology, topology)
-    print(greenroom("simulate", "fit", args.model, *LOADING, "--engines", 2, "--seconds", 60 * args.share, "--output", costs))
+    print(
+        greenroom(
+            "simulate",
+            "fit",
+            args.model,
+            *LOADING,
+            "--engines",
+            2,
+            "--seconds",
+            60 * args.share,
+            "--output",
+            costs,
+        )
+    )
     print(costs.read_text(), flush=True)
 
     errors = []
@@ -124,7 +137,9 @@ def main() -> None:
     parser.add_argument("--model", default=SMOL, help="default: %(default)s")
     parser.add_argument("--topology", choices=("replicas", "pd"), default="replicas")
     parser.add_argument("--skip", type=int, default=0, metavar="N", help="the trace's first lines")
-    parser.add_argument("--share", type=float, default=1.0, metavar="X", help="of the usual time and requests")
+    parser.add_argument(
+        "--share", type=float, default=1.0, metavar="X", help="of the usual time and requests"
+    )
     args = parser.parse_args()
     if args.skip < 0 or not 0 < args.share < 100:
         parser.error("--skip must be 0 or more, and --share between 0 and 100")

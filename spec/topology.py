@@ -1,5 +1,6 @@
 """Which actors run on which hosts and nodes. docs/topology.md is the reference."""
 
+from collections import defaultdict
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -8,8 +9,9 @@ from msgspec.structs import replace
 from greenroom.spec.parallel import MOST_RANKS, Layout
 
 ENGINE_KINDS = ("scheduler", "worker", "drafter", "rank")  # each engine has its own
-MODEL_KINDS = ("tokenizer", "router", *ENGINE_KINDS, "offloader", "experts", "balancer")  # and each model
-IMPLIED_KINDS = ("rank", "balancer")  # they follow from other keys, so no file declares one
+# And each model:
+MODEL_KINDS = ("tokenizer", "router", *ENGINE_KINDS, "offloader", "experts", "balancer", "planner")
+IMPLIED_KINDS = ("rank", "balancer", "planner")  # they follow from other keys, so no file declares one
 ACTOR_KINDS = tuple(kind for kind in ("gateway", *MODEL_KINDS) if kind not in IMPLIED_KINDS)
 RESTART_TOGETHER = ("scheduler", "worker", "rank")
 OPTIONAL_KINDS = ("drafter", "offloader")
@@ -19,6 +21,7 @@ MAIN_MODEL = ""  # the one on the command line
 Seconds = Annotated[float, msgspec.Meta(gt=0, le=1e6)]
 Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 Ranks = Annotated[int, msgspec.Meta(ge=1, le=MOST_RANKS)]
+Replicas = Annotated[int, msgspec.Meta(ge=1, le=4096)]
 Role = Literal["prefill", "decode", "both"]
 
 
@@ -44,6 +47,10 @@ class EngineSpec(msgspec.Struct, frozen=True):
     pipeline_parallel_size: Ranks | None = None
     decode_context_parallel_size: Ranks | None = None
     rank_hosts: tuple[str, ...] | None = None  # of the ranks after the first, which is its worker
+    replicas: Replicas | None = None  # at the start
+    min_replicas: Replicas | None = None
+    max_replicas: Replicas | None = None
+    pool: str = ""  # the file's name for it, once it has been replicated. No file has this key
 
     @property
     def layout(self) -> Layout | None:
@@ -56,6 +63,14 @@ class ActorSpec(msgspec.Struct, frozen=True):
     host: str
     model: str = MAIN_MODEL
     engine: str = ""  # a model with one engine need not name it
+    gateway: str = ""  # a tokenizer's, unless that is the first
+
+
+class PlannerSpec(msgspec.Struct, frozen=True):
+    interval_s: Annotated[float, msgspec.Meta(ge=0.05, le=1e6)] = 10.0
+    scale_down_after_s: Annotated[float, msgspec.Meta(ge=0, le=1e6)] = 120.0
+    max_utilization: Annotated[float, msgspec.Meta(ge=0.3, le=0.95)] = 0.85
+    host: str | None = None  # or its router's
 
 
 class Supervision(msgspec.Struct, frozen=True):
@@ -80,10 +95,22 @@ class Topology(msgspec.Struct, frozen=True):
     nodes: dict[str, NodeSpec] = {}
     engines: dict[str, EngineSpec] = {}
     mixed_numerics: bool = False
+    planner: PlannerSpec | None = None
 
     @property
     def gateway(self) -> str:
-        return self.serving(MAIN_MODEL, "gateway")[0]
+        """The first. It keeps what the gateways share."""
+        return next(name for name, actor in self.actors.items() if actor.kind == "gateway")
+
+    def gateways_on(self, node: str) -> list[str]:
+        """They accept connections from one socket."""
+        return self.on_node(node, MAIN_MODEL, "gateway")
+
+    def gateway_of(self, tokenizer: str) -> str:
+        return self.actors[tokenizer].gateway or self.gateway
+
+    def tokenizers_of(self, gateway: str, model: str) -> list[str]:
+        return [name for name in self.serving(model, "tokenizer") if self.gateway_of(name) == gateway]
 
     def serving(self, model: str, *kinds: str) -> list[str]:
         """A model's actors of these kinds."""
@@ -152,6 +179,22 @@ class Topology(msgspec.Struct, frozen=True):
     def is_standby(self, host: str) -> bool:
         return any(self.hosts[member].standby for member in self.restart_group(host))
 
+    def elastic_engines(self) -> dict[str, list[str]]:
+        """Those that a planner may start and stop, each with the hosts that run nothing else."""
+        users: dict[str, set[str]] = defaultdict(set)  # engines, by host
+        parts: dict[str, list[ActorSpec]] = defaultdict(list)  # by engine
+        for actor in self.actors.values():
+            users[actor.host].add(actor.engine)
+            parts[actor.engine].append(actor)
+        elastic = {}
+        for name, engine in self.engines.items():
+            needed = {actor.host for actor in parts[name] if actor.kind in RESTART_TOGETHER}
+            is_spare = engine.pool and int(name.rpartition("-")[2]) > (engine.min_replicas or 0)
+            own = {actor.host for actor in parts[name] if users[actor.host] == {name}}
+            if needed and needed <= own and (is_spare or any(self.hosts[host].standby for host in needed)):
+                elastic[name] = sorted(own)
+        return elastic
+
     def placing(self, model: str, generates: bool) -> "Topology":
         """Gives a model that has no actors its own engine host, with the rest beside the gateway."""
         if self.serving(model, *MODEL_KINDS):
@@ -163,7 +206,7 @@ class Topology(msgspec.Struct, frozen=True):
             if generates or kind != "drafter"
         }
         host = HostSpec(node=self.node_of(self.gateway))
-        return replace(self, hosts=self.hosts | {engine: host}, actors=self.actors | actors)
+        return replace(self, hosts=self.hosts | {engine: host}, actors=self.actors | actors).with_tokenizers()
 
     def ranks_of(self, actor: str) -> list[str]:
         """Those of its engine, by number."""
@@ -176,7 +219,7 @@ class Topology(msgspec.Struct, frozen=True):
         for number in range(len(self.ranks_of(worker)), count):
             rank = f"{name}.rank{number}"
             host = engine.rank_hosts[number - 1] if engine.rank_hosts else rank
-            hosts.setdefault(host, replace(beside, device=_device_after(beside.device, number), kv_port=None))
+            hosts.setdefault(host, replace(beside, device=device_after(beside.device, number), kv_port=None))
             actors[rank] = replace(own, kind="rank", host=host)
         return replace(self, hosts=hosts, actors=actors)
 
@@ -188,6 +231,33 @@ class Topology(msgspec.Struct, frozen=True):
         }
         return replace(self, actors=self.actors | actors)
 
+    def with_planner(self, model: str) -> "Topology":
+        host = self.planner and self.planner.host
+        actors = {
+            automatic_name(model, "planner"): ActorSpec("planner", host or self.actors[router].host, model)
+            for router in self.serving(model, "router")
+        }
+        return replace(self, actors=self.actors | actors)
+
+    def with_gateways(self, node: str, count: int) -> "Topology":
+        """Brings a node's gateways to this number, each on a new host."""
+        hosts, actors, present = dict(self.hosts), dict(self.actors), self.gateways_on(node)
+        for number in range(len(present) + 1, count + 1):
+            name = f"{present[0]}.{number}"
+            hosts[name] = HostSpec(cores=self.host_of(present[0]).cores, node=node)
+            actors[name] = ActorSpec("gateway", name)
+        return replace(self, hosts=hosts, actors=actors).with_tokenizers()
+
+    def with_tokenizers(self) -> "Topology":
+        """Each gateway after the first gets its own for every model, unless the file places one."""
+        actors = dict(self.actors)
+        for gateway in self.serving(MAIN_MODEL, "gateway")[1:]:
+            for model in (actor.model for actor in self.actors.values() if actor.kind == "router"):
+                if not self.tokenizers_of(gateway, model):
+                    name = automatic_name(model, f"tokenizer.{gateway}")
+                    actors[name] = ActorSpec("tokenizer", self.actors[gateway].host, model, gateway=gateway)
+        return replace(self, actors=actors)
+
     def with_offloader(self, model: str, node: str = "") -> "Topology":
         """Gives the model's engines on this node an offloader, on a host that outlives theirs."""
         if not self.on_node(node, model, "scheduler"):
@@ -197,7 +267,7 @@ class Topology(msgspec.Struct, frozen=True):
         return replace(self, hosts=self.hosts | {name: host}, actors=self.actors | {name: actor})
 
 
-def _device_after(device: str | None, steps: int) -> str | None:
+def device_after(device: str | None, steps: int) -> str | None:
     return device if device in (None, "cpu") else f"cuda:{int(str(device).partition(':')[2] or 0) + steps}"
 
 

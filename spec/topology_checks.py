@@ -1,5 +1,6 @@
 """What a topology must satisfy beyond its keys' types. A key that would do nothing is an error too."""
 
+from collections import defaultdict
 from collections.abc import Collection
 
 from greenroom.spec.errors import SetupError, suggest
@@ -31,6 +32,8 @@ def check_names(topology: Topology) -> None:
             _check_declared(f"engine {name!r} serves", "model", engine.model, topology.models)
     for name, actor in topology.actors.items():
         _check_actor(topology, name, actor)
+    if topology.planner and topology.planner.host is not None:
+        _check_declared("the planner is on", "host", topology.planner.host, topology.hosts)
 
 
 def check_engine_layout(name: str, engine: EngineSpec) -> None:
@@ -57,6 +60,17 @@ def _check_actor(topology: Topology, name: str, actor: ActorSpec) -> None:
             f"actor {name!r} has the unknown kind {actor.kind!r}.", suggest(actor.kind, ACTOR_KINDS)
         )
     _check_declared(f"actor {name!r} is on", "host", actor.host, topology.hosts)
+    if actor.gateway:
+        gateways = topology.serving(MAIN_MODEL, "gateway")
+        if actor.kind != "tokenizer":
+            raise SetupError(
+                f"the {actor.kind} {name!r} has no gateway of its own.", "Remove its `gateway` key."
+            )
+        if actor.gateway not in gateways:
+            raise SetupError(
+                f"the tokenizer {name!r} is for the undeclared gateway {actor.gateway!r}.",
+                suggest(actor.gateway, gateways) if gateways else "Declare it under [actors].",
+            )
     if actor.engine:
         if actor.kind not in (*ENGINE_KINDS, "offloader"):
             raise SetupError(f"the {actor.kind} {name!r} serves every engine.", "Remove its `engine` key.")
@@ -79,7 +93,8 @@ def _check_actor(topology: Topology, name: str, actor: ActorSpec) -> None:
 
 def check_structure(topology: Topology) -> None:
     """Once the actors that the file leaves out have been added."""
-    _check_count(topology, "gateway", topology.serving(MAIN_MODEL, "gateway"), "")
+    if not topology.serving(MAIN_MODEL, "gateway"):
+        _check_count(topology, "gateway", [], "")
     models = [model for model in (MAIN_MODEL, *topology.models) if topology.serving(model, *MODEL_KINDS)]
     for model in models:
         _check_counts(topology, model)
@@ -94,11 +109,8 @@ def check_structure(topology: Topology) -> None:
         workers = [a for a in topology.actors_on(name) if topology.actors[a].kind in ("worker", "rank")]
         if "rank" in kinds and len(workers) > 1:
             raise SetupError(f"host {name!r} runs a rank and another worker.", "Give each its own host.")
-        if host.standby and kinds != {"experts"}:
-            raise SetupError(
-                f"host {name!r} is on `standby`, and nothing could ever start it.",
-                "Remove that key. It is for a host that runs only `experts` actors.",
-            )
+        if sum(topology.actors[actor].kind == "gateway" for actor in topology.actors_on(name)) > 1:
+            raise SetupError(f"host {name!r} runs several gateways.", "Give each its own host.")
     if not topology.nodes and not any(map(topology.has_other_engines, models)):
         if topology.mixed_numerics:
             raise _needs_engines("`mixed_numerics`")
@@ -112,16 +124,22 @@ def _needs_engines(key: str) -> SetupError:
 
 def _check_counts(topology: Topology, model: str) -> None:
     whose = "" if model == MAIN_MODEL else f" for the model {model!r}"
-    for kind in ("tokenizer", "router"):
-        _check_count(topology, kind, topology.serving(model, kind), whose)
+    first, *others = topology.serving(MAIN_MODEL, "gateway")
+    _check_count(topology, "tokenizer", topology.tokenizers_of(first, model), whose)
+    _check_count(topology, "router", topology.serving(model, "router"), whose)
+    for gateway in others:
+        tokenizers = topology.tokenizers_of(gateway, model)
+        _check_count(topology, "tokenizer", tokenizers, f"{whose} with the gateway {gateway!r}")
     engines = [name for name, engine in topology.engines.items() if engine.model == model]
     if not engines and (topology.serving(model, *ENGINE_KINDS) or not topology.nodes):  # or all are to join
         for kind in _ONE_AN_ENGINE:
             _check_count(topology, kind, topology.serving(model, kind), whose)
+    parts = defaultdict(list)
+    for name, actor in topology.actors.items():
+        parts[actor.engine, actor.kind].append(name)
     for engine in engines:
         for kind in (*_ONE_AN_ENGINE, "offloader"):
-            parts = [name for name in topology.serving(model, kind) if topology.actors[name].engine == engine]
-            _check_count(topology, kind, parts, f" in the engine {engine!r}")
+            _check_count(topology, kind, parts[engine, kind], f" in the engine {engine!r}")
     for node in topology.nodes or [""]:
         shared = [a for a in topology.on_node(node, model, "offloader") if not topology.actors[a].engine]
         _check_count(topology, "offloader", shared, whose + (f" on the node {node!r}" if node else ""))

@@ -10,6 +10,7 @@ _TALKS_TO = {
     "router": ("scheduler",),
     "scheduler": ("worker", "drafter"),
     "worker": ("rank",),
+    "planner": ("router",),
     "experts": ("worker", "rank", "balancer"),
 }
 
@@ -48,6 +49,7 @@ def _hosts(topology: Topology, node: str) -> list[str]:
 
 
 def _engines(topology: Topology) -> Iterator[list[str]]:
+    elastic = topology.elastic_engines() if topology.planner else {}
     for scheduler in _of_kind(topology, "scheduler"):
         name, engine = topology.engine_of(scheduler)
         parts = topology.peers(scheduler, "scheduler", "worker", "drafter", "rank")
@@ -57,6 +59,7 @@ def _engines(topology: Topology) -> Iterator[list[str]]:
             "" if engine.model == MAIN_MODEL else f"model {engine.model}",
             f"tiers in {offloader}" if offloader else "",
             f"link cost {engine.link_cost_ms:g} ms" if engine.link_cost_ms else "",
+            "started and stopped by the planner" if name in elastic else "",
         ]
         yield [name, f"role {engine.role}", f"on {', '.join(hosts)}", ", ".join(filter(None, notes))]
 
@@ -81,7 +84,8 @@ def _links(topology: Topology) -> list[list[str]]:
 
 
 def _message_pairs(topology: Topology) -> Iterator[tuple[str, str]]:
-    yield from ((topology.gateway, tokenizer) for tokenizer in _of_kind(topology, "tokenizer"))
+    yield from ((topology.gateway_of(tokenizer), tokenizer) for tokenizer in _of_kind(topology, "tokenizer"))
+    yield from ((topology.gateway, gateway) for gateway in _of_kind(topology, "gateway"))
     for kind, others in _TALKS_TO.items():
         for name in _of_kind(topology, kind):
             yield from ((name, peer) for peer in topology.peers(name, *others))

@@ -16,12 +16,14 @@ from greenroom.spec.topology import (
     EngineSpec,
     HostSpec,
     NodeSpec,
+    PlannerSpec,
     Supervision,
     Topology,
     automatic_name,
 )
 from greenroom.spec.topology_checks import check_engine_layout, check_names, check_structure
 from greenroom.spec.topology_node_checks import check_nodes
+from greenroom.spec.topology_pools import check_standby, with_planners, with_replicas
 
 TOPOLOGY_VERSION = 1
 
@@ -31,9 +33,11 @@ def load_topology(path: Path) -> Topology:
     try:
         declared = _parse(raw)
         check_names(declared)
-        topology = _with_balancers(_with_fronts(_with_ranks(_with_engines(declared))))
+        topology = _with_fronts(_with_ranks(_with_engines(with_replicas(declared))))
+        topology = with_planners(_with_balancers(topology)).with_tokenizers()
         check_nodes(topology)
         check_structure(topology)
+        check_standby(topology)
     except SetupError as error:
         raise SetupError(f"In the topology {path}: {error}") from None
     return topology
@@ -43,6 +47,8 @@ def _parse(raw: dict[str, Any]) -> Topology:
     check_keys(raw, ("version", *Topology.__struct_fields__), "the top level")
     check_version(raw, TOPOLOGY_VERSION)
     models, nodes = _optional(raw, "models"), _specs(raw, "nodes", NodeSpec)
+    for name, table in _optional(raw, "engines").items():
+        check_keys(table, [key for key in EngineSpec.__struct_fields__ if key != "pool"], f"[engines.{name}]")
     engines = _specs(raw, "engines", EngineSpec)
     if "actors" not in raw and not nodes and (engines or (models and "hosts" not in raw)):
         front = {"hosts": {"front": {}} | _optional(raw, "hosts"), "actors": {"gateway": {"host": "front"}}}
@@ -52,7 +58,8 @@ def _parse(raw: dict[str, Any]) -> Topology:
     supervision = convert_table(raw.get("supervision", {}), Supervision, "[supervision]")
     if not isinstance(mixed := raw.get("mixed_numerics", False), bool):
         raise SetupError("`mixed_numerics` must be true or false, without quotes.", "Correct that key.")
-    return Topology(hosts, actors, supervision, models, nodes, engines, mixed)
+    planner = convert_table(raw["planner"], PlannerSpec, "[planner]") if "planner" in raw else None
+    return Topology(hosts, actors, supervision, models, nodes, engines, mixed, planner)
 
 
 def _named(raw: dict[str, Any], section: str) -> dict[str, dict[str, Any]]:
@@ -89,8 +96,9 @@ def _actor(name: str, table: dict[str, Any], engines: dict[str, EngineSpec]) -> 
 def _with_engines(topology: Topology) -> Topology:
     """An engine whose actors are not declared gets them, on the host that it names or on its namesake."""
     hosts, actors = dict(topology.hosts), dict(topology.actors)
+    placed = {actor.engine for actor in actors.values() if actor.kind in ENGINE_KINDS}
     for name, engine in topology.engines.items():
-        if not any(actor.engine == name and actor.kind in ENGINE_KINDS for actor in actors.values()):
+        if name not in placed:
             hosts.setdefault(host := engine.host or name, HostSpec())
             kinds = ["scheduler", "worker", *(["drafter"] if engine.role != "prefill" else [])]
             actors |= {f"{name}.{kind}": ActorSpec(kind, host, engine.model, name) for kind in kinds}
@@ -105,7 +113,7 @@ def _with_engines(topology: Topology) -> Topology:
 def _with_ranks(topology: Topology) -> Topology:
     for name, engine in topology.engines.items():
         check_engine_layout(name, engine)
-        for worker in topology.serving(engine.model, "worker"):
+        for worker in topology.serving(engine.model, "worker") if engine.layout else ():
             if engine.layout and topology.actors[worker].engine == name:
                 topology = topology.with_ranks(worker, engine.layout.num_ranks)
     return topology
@@ -121,7 +129,10 @@ def _with_fronts(topology: Topology) -> Topology:
     """Engines get a tokenizer and router beside the gateway, unless nodes must agree on their names."""
     gateways, actors = topology.serving(MAIN_MODEL, "gateway"), dict(topology.actors)
     for model in dict.fromkeys(engine.model for engine in topology.engines.values()):
-        if gateways and not topology.nodes and not topology.serving(model, "tokenizer", "router"):
+        declared = [
+            name for name in topology.serving(model, "tokenizer", "router") if not actors[name].gateway
+        ]
+        if gateways and not topology.nodes and not declared:
             for kind in ("tokenizer", "router"):
                 actors[automatic_name(model, kind)] = ActorSpec(kind, actors[gateways[0]].host, model)
     return replace(topology, actors=actors)

@@ -4,6 +4,7 @@ import itertools
 import logging
 import secrets
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -11,7 +12,9 @@ from msgspec.structs import replace
 from greenroom.actors.router import blame
 from greenroom.actors.router.engine import IDLE, Engine
 from greenroom.actors.router.fleet import Fleet
+from greenroom.actors.router.fronts import Fronts
 from greenroom.actors.router.index import BlockIndex
+from greenroom.actors.router.meter import Meter
 from greenroom.actors.router.placement import Placement, Plan
 from greenroom.actors.router.route import Route
 from greenroom.spec import clock
@@ -20,7 +23,8 @@ from greenroom.transport.actor import Actor, PeerDown, PeerUp, Runtime
 from greenroom.transport.messages import (
     Action,
     AskEngines,
-    Availability,
+    AskLoad,
+    Attach,
     BlockEvents,
     ControlSequence,
     Drain,
@@ -33,6 +37,8 @@ from greenroom.transport.messages import (
     Output,
     Outputs,
     Pardon,
+    PoolRow,
+    Steer,
     Submit,
 )
 
@@ -57,17 +63,21 @@ class Router(Actor):
         super().__init__(runtime)
         topology, model = deployment.topology, deployment.model_of(runtime.name)
         self._gateway = topology.gateway
-        self._tokenizer = topology.peer(runtime.name, "tokenizer")
+        [tokenizer] = topology.tokenizers_of(topology.gateway, topology.actors[runtime.name].model)
+        self._fronts = Fronts(tokenizer, self.send)
+        self._planner = next(iter(topology.peers(runtime.name, "planner")), None)
+        self._meter = Meter(clock.now()) if self._planner else None
+        self._pools: list[PoolRow] = []  # as the planner last described them
         self._timeout_s = topology.supervision.failover_timeout_s
         self._peers: set[str] = set()  # those that are up
         self._fleet = Fleet(topology.peers(runtime.name, "scheduler"), self._timeout_s, self.send)
         self._index = BlockIndex(self.send)
         self._placement = Placement(model.routing, self._index)
-        self._announced = Availability(None)
         self._attempt_ids = itertools.count(secrets.randbits(62))
         self._routes: dict[int, Route] = {}  # by sequence
         self._unplaced: dict[Route, None] = {}  # in order. They wait for an engine
         self._promised: dict[Route, Plan] = {}  # until the attempt's first token
+        self._trials: dict[Route, Engine] = {}
         self._pardons: Counter[str] = Counter()  # by scheduler, until it is up
         self._tally: Counter[str] = Counter()  # fields of the next EngineStats
 
@@ -75,7 +85,7 @@ class Router(Actor):
         match message:
             case Outputs() if engine := self._fleet.get(message.scheduler):
                 self._relay(engine, message)
-            case Submit() if self._announced.cache:  # otherwise the tokenizer is about to fail it
+            case Submit() if self._fronts.availability.cache:  # otherwise the tokenizer is about to fail it
                 route = self._routes[message.sequence_id] = Route(message, clock.now())
                 self._place_or_wait(route)
             case ControlSequence(sequence_id, action) if sequence_id in self._routes:
@@ -95,14 +105,24 @@ class Router(Actor):
                 self._engines_changed()
             case AskEngines():
                 self._answer_operator(message)
-            case PeerUp(self._tokenizer):
-                self.send(self._tokenizer, self._announced)
-            case PeerDown(self._tokenizer):
+            case AskLoad() if self._planner and self._meter:
+                self.send(self._planner, self._meter.report(self._fleet, clock.now()))
+            case Steer(retired, pools):
+                self._steer(set(retired), pools)
+            case Attach(name) | PeerUp(self._fronts.first as name):
+                self._fronts.attach(name)
+            case PeerDown(name) if name in self._fronts:
+                self._fronts.detach(name)
                 for route in list(self._routes.values()):
-                    self._control(route, "abort")
+                    if self._fronts.sender(route.submit) == name:
+                        self._control(route, "abort")
+            case PeerDown(self._planner):  # it can no longer stop or resume those that it was draining
+                self._steer({e.status.name for e in self._fleet if e.is_retired and not e.is_up}, [])
             case PeerUp(name):
                 self._peers.add(name)
-                self._follow_blocks()
+                self._follow_blocks(
+                    e for e in self._fleet if name in (e.status.scheduler, e.status.offloader)
+                )
             case PeerDown(name):
                 self._peers.discard(name)
                 self._index.forget(name)
@@ -119,16 +139,13 @@ class Router(Actor):
             self._report([], IDLE)
 
     def _place(self, route: Route) -> bool:
-        engines = [engine for engine in self._fleet if not engine.trial and engine.suits(route)]
-        if not engines:
+        if not (engines := self._fleet.able(route, but=self._trials.values())):
             return False
-        # An engine may restart with a shorter context, which most answers would never have reached.
-        engines = [each for each in engines if each.has_context(route, route.submit.max_tokens)] or engines
         if blame.is_suspect(route) and not route.is_held:
             engine = min(engines, key=lambda engine: len(engine.routes))
-            engine.trial = route
+            engine.trial, self._trials[route] = route, engine
             self.send(engine.scheduler, Isolate(route.attempt_id))
-        elif len(self._fleet) == 1:
+        elif len(self._fleet) == 1 and not self._planner:  # who needs to know of its backlog
             self._submit(route, Plan(engines[0]))
         else:
             self._promised[route] = plan = self._placement.plan(route, engines, clock.now())
@@ -161,17 +178,19 @@ class Router(Actor):
             self._end_trial(route)  # or every other sequence there would wait for this one's client
 
     def _relay(self, engine: Engine, message: Outputs) -> None:
-        engine.heard(message.stats)
+        self._fleet.heard(engine, message.stats)
         outputs, now, gap_s = [], clock.now(), 0.0
+        elsewhere: dict[str, list[Output]] = {}  # for the other gateways' tokenizers
         for output in message.outputs:
             if route := engine.routes.get(output.sequence_id):
                 if route.generated:
                     gap_s = now - route.heard_at
                 elif output.token_ids:
-                    self._placement.ttft.observe(now, now - route.heard_at)
+                    self._first_token(route, engine, now)
                 route.log(output)
                 finish_reason = None if route.is_cut_short(output) else output.finish_reason
-                outputs.append(
+                sender = route.submit.tokenizer
+                (elsewhere.setdefault(sender, []) if sender else outputs).append(
                     replace(output, sequence_id=route.submit.sequence_id, finish_reason=finish_reason)
                 )
                 self._heard(route, engine, now)
@@ -182,7 +201,18 @@ class Router(Actor):
                     self._place_or_wait(route)
         if gap_s:  # the streams of one step have all waited alike
             self._placement.itl.observe(now, gap_s)
+        if self._meter:
+            self._meter.add_steps(engine, message.stats, gap_s)
+        for tokenizer, theirs in elsewhere.items():
+            self.send(tokenizer, Outputs(theirs, IDLE))
         self._report(outputs, message.stats)
+
+    def _first_token(self, route: Route, engine: Engine, now: float) -> None:
+        self._placement.ttft.observe(now, now - route.heard_at)
+        if self._meter:
+            plan = self._promised.get(route)
+            helper = plan.lender if plan and plan.is_disaggregated else None
+            self._meter.add_first_token(helper or engine, now - route.heard_at)
 
     def _heard(self, route: Route, engine: Engine, now: float) -> None:
         route.model_key = engine.status.cache.model_key
@@ -220,14 +250,17 @@ class Router(Actor):
         if self._tally:
             stats = replace(stats, **self._tally)
             self._tally.clear()
-        self.send(self._tokenizer, Outputs(outputs, stats))
+        self.send(self._fronts.first, Outputs(outputs, stats))
 
     # When an engine dies
 
     def _fail_over(self, engine: Engine) -> None:
         blame.charge(engine)
         routes = dict.fromkeys([*engine.routes.values(), *([engine.trial] if engine.trial else [])])
+        if engine.trial:
+            del self._trials[engine.trial]
         engine.went_down(now := clock.now())
+        self._fleet.recount()
         self.post(ReturnDeadline(now + self._timeout_s), self._timeout_s)
         if routes:
             log.warning("The engine %r is gone. Replaying its %d sequences.", engine.status.name, len(routes))
@@ -250,14 +283,13 @@ class Router(Actor):
                 blame.clear(other)
 
     def _end_trial(self, route: Route) -> None:
-        for engine in self._fleet:
-            if engine.trial is route:
-                engine.trial = None
-                self.send(engine.scheduler, Isolate(None))
-                if route.scheduler is None and route.submit.sequence_id in self._routes:
-                    self._place_or_wait(route)
-                self._let_go(engine)
-                self._place_waiting()
+        if engine := self._trials.pop(route, None):
+            engine.trial = None
+            self.send(engine.scheduler, Isolate(None))
+            if route.scheduler is None and route.submit.sequence_id in self._routes:
+                self._place_or_wait(route)
+            self._let_go(engine)
+            self._place_waiting()
 
     def _end_wait(self, route: Route, attempt_id: int) -> None:
         if route in self._unplaced and route.attempt_id == attempt_id:
@@ -268,15 +300,14 @@ class Router(Actor):
 
     def _lose(self, route: Route, status: int, message: str) -> None:
         self._forget(route)
-        self.send(self._tokenizer, Lost(route.submit.sequence_id, status, message))
+        self.send(self._fronts.sender(route.submit), Lost(route.submit.sequence_id, status, message))
 
     # When engines come and go
 
     def _engines_changed(self) -> None:
-        if (availability := self._fleet.availability()) != self._announced:
-            self._announced = availability
-            self.send(self._tokenizer, availability)
-        self._follow_blocks()
+        self._fleet.recount()
+        self._fronts.announce(self._fleet.availability())
+        self._follow_blocks(e for e in self._fleet if not self._index.follows(e.status))
         self._place_waiting()
         for engine in self._fleet:
             self._let_go(engine)
@@ -284,10 +315,17 @@ class Router(Actor):
                 self.send(engine.scheduler, Pardon(engine.scheduler, count))
         self._report([], IDLE)
 
-    def _follow_blocks(self) -> None:
+    def _steer(self, retired: set[str], pools: list[PoolRow]) -> None:
+        self._pools = pools
+        if changed := [each for each in self._fleet if each.is_retired != (each.status.name in retired)]:
+            for engine in changed:
+                engine.is_retired = not engine.is_retired
+            self._engines_changed()
+
+    def _follow_blocks(self, engines: Iterable[Engine]) -> None:
         """With one engine there is nothing to choose, so nobody need say what it holds."""
-        for engine in self._fleet:
-            if len(self._fleet) > 1 and engine.is_up and engine.status.lends and not engine.is_refused:
+        for engine in engines if len(self._fleet) > 1 else ():
+            if engine.is_up and engine.status.lends and not engine.is_refused:
                 for holder in self._peers & {engine.scheduler, engine.status.offloader}:
                     self._index.follow(holder)
 
@@ -305,4 +343,4 @@ class Router(Actor):
                 self._engines_changed()
             places = self._index.places(engine.scheduler, engine.status.offloader)
             rows.append(engine.row({place: len(hints) for place, hints in places.items()}))
-        self.send(self._gateway, EngineRows(ask.number, rows))
+        self.send(ask.gateway or self._gateway, EngineRows(ask.number, rows, self._pools))

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from greenroom.actors.router.route import Route
-from greenroom.transport.messages import EngineRow, EngineStats, EngineStatus
+from greenroom.transport.messages import EngineRow, EngineState, EngineStats, EngineStatus
 
 IDLE = EngineStats(0, 0, 0.0)
 
@@ -15,6 +15,7 @@ class Engine:
     down_since: float | None = None
     is_refused: bool = False
     is_draining: bool = False  # by an operator's order, which outlasts a restart
+    is_retired: bool = False  # by the planner's
     is_let_go: bool = False  # it is leaving, and has been told that nothing needs it
     stats: EngineStats = IDLE
     routes: dict[int, Route] = field(default_factory=dict)  # by attempt
@@ -38,7 +39,16 @@ class Engine:
 
     @property
     def is_serving(self) -> bool:
-        return self.is_up and not (self.is_refused or self.is_draining or self.status.is_leaving)
+        is_resting = self.is_draining or self.is_retired or self.status.is_leaving
+        return self.is_up and not (self.is_refused or is_resting)
+
+    @property
+    def state(self) -> EngineState:
+        if not self.is_up:
+            return "standby" if self.is_retired else "down"
+        if self.is_refused:
+            return "refused"
+        return "serving" if self.is_serving else "drained" if self.is_idle else "draining"
 
     @property
     def is_idle(self) -> bool:
@@ -89,15 +99,11 @@ class Engine:
         return EngineRow(
             status.name,
             status.role,
-            "down" if not self.is_up
-            else "refused" if self.is_refused
-            else "serving" if self.is_serving
-            else "drained" if self.is_idle
-            else "draining",
+            self.state,
             status.cache.numerics,
             len(self.routes),
             self.num_placed,
             self.stats.kv_usage,
             self.stats.num_leases,
             known_blocks,
-        )  # fmt: skip
+        )

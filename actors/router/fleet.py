@@ -5,10 +5,13 @@ from collections.abc import Callable, Collection, Iterator
 
 from msgspec.structs import replace
 
-from greenroom.actors.router.engine import Engine
+from greenroom.actors.router.engine import IDLE, Engine
+from greenroom.actors.router.route import Route
 from greenroom.transport.messages import Availability, CacheInfo, EngineRefused, EngineStats, EngineStatus
 
 log = logging.getLogger(__name__)
+
+_WHOLE_POOL = 1 << 60  # shares are summed as integers, which do not drift
 
 
 def _difference(new: CacheInfo, old: CacheInfo) -> str | None:
@@ -42,11 +45,14 @@ class Fleet:
     def __init__(
         self, declared: Collection[str], failover_timeout_s: float, send: Callable[[str, object], None]
     ) -> None:
-        self._declared = declared
+        self._declared = set(declared)
         self._timeout_s = failover_timeout_s
         self._send = send
         self._last_cache: CacheInfo | None = None  # it stands while no engine serves
         self._engines: dict[str, Engine] = {}  # by scheduler
+        # Kept so that no output or request walks all the engines:
+        self._serving: list[Engine] = []
+        self._num_counted = self._num_running = self._num_waiting = self._num_leases = self._kv_usage = 0
 
     def __iter__(self) -> Iterator[Engine]:
         return iter(self._engines.values())
@@ -80,24 +86,54 @@ class Fleet:
                 engine.is_refused = False
                 log.info("The engine %r has joined, as those that differ are gone.", engine.status.name)
 
-    def availability(self) -> Availability:
-        """With the shortest context among them, so that any engine can take over any request."""
-        if caches := [engine.status.cache for engine in self if engine.is_serving]:
+    def recount(self) -> None:
+        """Call this when an engine's state has changed."""
+        counted = [engine for engine in self if engine.is_up and not engine.is_refused]
+        self._serving = [engine for engine in counted if engine.is_serving]
+        self._num_counted = len(counted)
+        self._num_running = self._num_waiting = self._num_leases = self._kv_usage = 0
+        for engine in counted:
+            if engine.stats is not IDLE:
+                self._count(IDLE, engine.stats)
+        if caches := [engine.status.cache for engine in self._serving]:
             shortest = min(caches, key=lambda cache: cache.max_model_len)
             self._last_cache = replace(shortest, num_blocks=sum(cache.num_blocks for cache in caches))
-        return Availability(self._last_cache, bool(caches))
+
+    def availability(self) -> Availability:
+        """With the shortest context among them, so that any engine can take over any request."""
+        return Availability(self._last_cache, bool(self._serving))
+
+    def able(self, route: Route, but: Collection[Engine] = ()) -> list[Engine]:
+        """Those that could finish it, or else those that could go on with it. Do not change the list."""
+        submit, shortest = route.submit, self._last_cache
+        fits_all = shortest and len(submit.token_ids) + submit.max_tokens <= shortest.max_model_len
+        if fits_all and route.model_key is None and not but:
+            return self._serving
+        engines = [engine for engine in self._serving if engine.suits(route) and engine not in but]
+        # An engine may restart with a shorter context, which most answers would never have reached.
+        return [each for each in engines if each.has_context(route, submit.max_tokens)] or engines
+
+    def heard(self, engine: Engine, stats: EngineStats) -> None:
+        if engine.is_up and not engine.is_refused:
+            self._count(engine.stats, stats)
+        engine.heard(stats)
+
+    def _count(self, old: EngineStats, new: EngineStats) -> None:
+        self._num_running += new.num_running - old.num_running
+        self._num_waiting += new.num_waiting - old.num_waiting
+        self._num_leases += new.num_leases - old.num_leases
+        self._kv_usage += int(new.kv_usage * _WHOLE_POOL) - int(old.kv_usage * _WHOLE_POOL)
 
     def with_gauges(self, counts: EngineStats, num_unplaced: int) -> EngineStats:
         """One engine's counts, beside the state of all."""
-        up = [engine.stats for engine in self if engine.is_up and not engine.is_refused]
-        if not num_unplaced and len(up) == 1 and up[0] is counts:
+        if not num_unplaced and self._num_counted == 1 and self._serving and self._serving[0].stats is counts:
             return counts
         return replace(
             counts,
-            num_running=sum(stats.num_running for stats in up),
-            num_waiting=sum(stats.num_waiting for stats in up) + num_unplaced,
-            kv_usage=sum(stats.kv_usage for stats in up) / max(1, len(up)),
-            num_leases=sum(stats.num_leases for stats in up),
+            num_running=self._num_running,
+            num_waiting=self._num_waiting + num_unplaced,
+            kv_usage=self._kv_usage / _WHOLE_POOL / max(1, self._num_counted),
+            num_leases=self._num_leases,
         )
 
     def _is_declared(self, engine: Engine) -> bool:

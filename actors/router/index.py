@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from greenroom.kv.feed import HINT_BYTES
-from greenroom.transport.messages import BlockEvents, ListBlocks
+from greenroom.transport.messages import BlockEvents, EngineStatus, ListBlocks
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +26,18 @@ class BlockIndex:
         if holder not in self._holders:
             self._holders[holder] = Holdings()
             self._send(holder, ListBlocks())
+
+    def follows(self, engine: EngineStatus) -> bool:
+        return engine.scheduler in self._holders and (
+            not engine.offloader or engine.offloader in self._holders
+        )
+
+    def holds(self, holder: str | None, hint: bytes) -> bool:
+        if holdings := self._holders.get(holder or ""):
+            for hints in holdings.places.values():
+                if hint in hints:
+                    return True
+        return False
 
     def forget(self, holder: str) -> None:
         self._holders.pop(holder, None)

@@ -39,7 +39,7 @@ class Plan:
     is_disaggregated: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)  # not frozen, which is slow: a placement makes one for each engine
 class Option:
     """One engine, as it stands to one sequence."""
 
@@ -93,19 +93,25 @@ class Placement:
         return Plan(own.engine, lender.engine, source, is_disaggregated=bool(helper))
 
     def _option(self, engine: Engine, hints: list[bytes], typical_s: float) -> Option:
-        places = self._index.places(engine.scheduler, engine.status.offloader)
+        status, holds, token_s = engine.status, self._index.holds, engine.stats.token_s or typical_s
+        if not hints or not (
+            hints[0] in engine.expected
+            or holds(status.scheduler, hints[0])
+            or holds(status.offloader, hints[0])
+        ):
+            return Option(engine, 0, 0, 0.0, token_s)
+        places = self._index.places(status.scheduler, status.offloader)
         pool = places.pop(DEVICE, set())
         tiers = [(_READ_SHARE.get(place, _OTHER_READ_SHARE), held) for place, held in places.items()]
         blocks = in_pool = next((i for i, hint in enumerate(hints) if hint not in pool), len(hints))
         read_blocks = 0.0
-        for hint in hints[in_pool:]:
+        for hint in itertools.islice(hints, in_pool, None):
             if hint not in pool and hint not in engine.expected:
                 if (share := min((share for share, held in tiers if hint in held), default=None)) is None:
                     break
                 read_blocks += share
             blocks += 1
-        read_tokens = read_blocks * engine.status.cache.block_size
-        return Option(engine, blocks, in_pool, read_tokens, engine.stats.token_s or typical_s)
+        return Option(engine, blocks, in_pool, read_blocks * status.cache.block_size, token_s)
 
     def _decoder(self, route: Route, options: list[Option], length: int, size: int) -> Option:
         """A role is a preference: with no other engine, a prefill engine decodes too."""
@@ -119,12 +125,13 @@ class Placement:
         session = submit.session and (submit.scope, submit.session.key)
         home = self._homes.pop(session, None) if session else None
         most_blocks = max((each.blocks for each in options if each.engine.status.lends), default=0)
+        shared_steps = 2 * min(_TYPICAL_ANSWER, submit.max_tokens + 1)
 
         def cost(option: Option) -> tuple[float, int]:
             engine = option.engine
             copied = max(0, most_blocks - option.blocks) * size if engine.status.lends else 0
             prompt = length - option.blocks * size - copied * (1 - _SECOND_COPY_SHARE) + option.read_tokens
-            sharing = 2 * len(engine.routes) * min(_TYPICAL_ANSWER, submit.max_tokens + 1)
+            sharing = len(engine.routes) * shared_steps
             crowding = 1 / (1 - min(0.9, engine.stats.kv_usage))  # a full pool makes sequences wait
             tokens = engine.backlog_tokens + prompt + sharing * crowding - _AFFINITY_TOKENS * (engine is home)
             return tokens * option.token_s + engine.status.link_cost_s, engine.num_placed
@@ -156,6 +163,7 @@ class Placement:
         if mode == "never" or not helpers or holder.blocks == blocks:
             return None
         waiting, stalling = self.ttft.pressure(now), self.itl.pressure(now)
+        steps_s = _HANDOFF_STEPS * self.itl.recent_s(now, 0.5)
 
         def cost(option: Option, has: int, extra_s: float) -> float:
             """The prompt waits for the backlog and for itself, and every stream there waits for it."""
@@ -165,7 +173,7 @@ class Placement:
 
         def remote_cost(helper: Option) -> float:
             moved = (max(0, own.blocks - helper.blocks) + blocks - own.blocks) * size
-            handoff_s = moved * _LOAN_SHARE * own.token_s + _HANDOFF_STEPS * self.itl.recent_s(now, 0.5)
+            handoff_s = moved * _LOAN_SHARE * own.token_s + steps_s
             return cost(helper, max(own.blocks, helper.blocks), handoff_s + _links_s(own, helper))
 
         best = min(helpers, key=remote_cost)

@@ -22,6 +22,7 @@ from greenroom.transport.actor import Actor, PeerDown, PeerUp, Runtime
 from greenroom.transport.messages import (
     Accepted,
     Action,
+    Attach,
     Availability,
     CacheInfo,
     ControlRequest,
@@ -61,7 +62,8 @@ def _failed(request_id: str, error: RequestError) -> Failed:
 class TokenizerActor(Actor):
     def __init__(self, runtime: Runtime, deployment: Deployment) -> None:
         super().__init__(runtime)
-        self._gateway = deployment.topology.gateway
+        self._gateway = deployment.topology.gateway_of(runtime.name)
+        self._signature = "" if self._gateway == deployment.topology.gateway else runtime.name
         self._router = deployment.topology.peer(runtime.name, "router")
         self._model = deployment.topology.actors[runtime.name].model
         model = deployment.models[self._model]
@@ -93,6 +95,8 @@ class TokenizerActor(Actor):
                 self.send(self._gateway, Failed(stream.request_id, status, text))
             case Availability():
                 self._announce(message)
+            case PeerUp(self._router) if self._signature:
+                self.send(self._router, Attach(self._signature))
             case PeerDown(self._router):
                 self._announce(Availability(None))
             case PeerUp(self._gateway):
@@ -156,6 +160,7 @@ class TokenizerActor(Actor):
                     second_segment=prompt.second_segment,
                     trace=request.trace,
                     session=request.session,
+                    tokenizer=self._signature,
                 ),
             )
 

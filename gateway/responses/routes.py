@@ -11,33 +11,36 @@ from greenroom.gateway.openai.translate import chat_request
 from greenroom.gateway.responses.names import ResponseNames
 from greenroom.gateway.responses.replies import ResponseReply
 from greenroom.gateway.responses.requests import ResponseBody
-from greenroom.gateway.responses.store import ResponseStore
 from greenroom.gateway.responses.tools import Toolbox
 from greenroom.gateway.responses.translate import FIELD_NAMES, chat_body, chat_messages, outline
 from greenroom.gateway.route import Call, Route, json_response
 from greenroom.gateway.service import Service
+from greenroom.gateway.sessions.history import Label
 from greenroom.gateway.sessions.watch import Inquiry
 from greenroom.spec.errors import RequestError
 
 
 def responses_routes(service: Service) -> list[Route]:
-    store, one = ResponseStore(), "/v1/responses/{response_id}"
+    one = "/v1/responses/{response_id}"
     return [
-        Route("POST", "/v1/responses", partial(_create, service, store), "Make a response", ResponseBody),
-        Route("GET", one, partial(_show, store), "A stored response"),
-        Route("DELETE", one, partial(_delete, service, store), "Forget a stored response"),
+        Route("POST", "/v1/responses", partial(_create, service), "Make a response", ResponseBody),
+        Route("GET", one, partial(_show, service), "A stored response"),
+        Route("DELETE", one, partial(_delete, service), "Forget a stored response"),
     ]
 
 
-async def _create(service: Service, store: ResponseStore, call: Call) -> web.StreamResponse:
+async def _create(service: Service, call: Call) -> web.StreamResponse:
     body: ResponseBody = call.body
     model, tenant = service.model(body.model, "generate"), call.tenant.name
-    earlier = store.conversation(tenant, body.previous_response_id) if body.previous_response_id else []
+    peers, store, previous_id = service.peers, service.responses, body.previous_response_id
+    earlier = await peers.call(peers.first, store.conversation, tenant, previous_id) if previous_id else []
     asked, tools = chat_messages(body.input), Toolbox(body.tools)
 
     def keep(response: Json) -> None:
         if body.store:
-            store.put(tenant, response, asked + chat_messages(response["output"]))
+            call.unstored += peers.keep(
+                store.put, tenant, response, asked + chat_messages(response["output"])
+            )
 
     reply = partial(ResponseReply, body, tools, keep)
     options, conversation, inquiry = body.prompt_cache_options, earlier + asked, None
@@ -54,15 +57,17 @@ async def _create(service: Service, store: ResponseStore, call: Call) -> web.Str
         raise renamed(error, FIELD_NAMES) from None
 
 
-async def _show(store: ResponseStore, call: Call) -> web.Response:
+async def _show(service: Service, call: Call) -> web.Response:
     if call.http.query.get("stream", "false") != "false":
         raise RequestError("`stream` is not supported for a stored response.", "stream")
-    response = store.get(call.tenant.name, call.http.match_info["response_id"])
+    peers, id = service.peers, call.http.match_info["response_id"]
+    response = await peers.call(peers.first, service.responses.get, call.tenant.name, id)
     return web.Response(body=response, content_type="application/json")
 
 
-async def _delete(service: Service, store: ResponseStore, call: Call) -> web.Response:
-    id = call.http.match_info["response_id"]
-    store.delete(call.tenant.name, id)
-    service.history.forget(call.tenant.name, ("response", id))
+async def _delete(service: Service, call: Call) -> web.Response:
+    peers, id = service.peers, call.http.match_info["response_id"]
+    label: Label = ("response", id)
+    await peers.call(peers.first, service.responses.delete, call.tenant.name, id)
+    await peers.call(peers.first, service.history.forget, call.tenant.name, label)
     return json_response({"id": id, "object": "response", "deleted": True})

@@ -41,7 +41,7 @@ def diagnose(earlier: Remembered, current: Remembered, cached_tokens: int, names
         "cache_missed_tokens": hoped - cached_tokens,
         "comparison_reusable_tokens": reusable,
         "comparison_id": earlier.request_id,
-        "comparison_age_s": round(current.at - earlier.at, 3),
+        "comparison_age_s": round(max(0.0, current.at - earlier.at), 3),
         "evicted_tokens": max(0, min(shared, hoped) - cached_tokens),
     }
     if shared >= hoped:  # each of OpenAI's reasons says that something changed, and nothing did

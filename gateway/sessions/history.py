@@ -16,7 +16,7 @@ class Remembered:
     model: str
     salt: bytes  # a digest
     fingerprint: bytes  # stays encoded, so that its size is known and only a comparison pays to read it
-    at: float  # on the monotonic clock
+    at: float  # on the wall clock, which gateways on several machines share
 
     @property
     def size(self) -> int:

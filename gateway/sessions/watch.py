@@ -1,5 +1,6 @@
 """One request's dealings with the history: it is compared if it asks to be, and then remembered."""
 
+import contextlib
 import time
 from dataclasses import dataclass
 
@@ -7,9 +8,13 @@ from blake3 import blake3
 
 from greenroom.gateway.errors import Json
 from greenroom.gateway.exchange import Exchange
+from greenroom.gateway.peers import Peers
+from greenroom.gateway.route import Call
 from greenroom.gateway.sessions.changes import Names
 from greenroom.gateway.sessions.diagnosis import diagnose, unavailable
 from greenroom.gateway.sessions.history import Label, PromptHistory, Remembered
+from greenroom.spec.errors import RequestError
+from greenroom.transport.messages import Generate
 
 
 @dataclass(frozen=True)
@@ -21,29 +26,40 @@ class Inquiry:
 
 
 class Watch:
-    def __init__(self, history: PromptHistory, exchange: Exchange, inquiry: Inquiry | None) -> None:
+    def __init__(
+        self, history: PromptHistory, peers: Peers, call: Call, request: Generate, inquiry: Inquiry | None
+    ) -> None:
         self._history = history
+        self._peers = peers
+        self._call = call
         self._inquiry = inquiry
-        session = exchange.request.session
+        session = request.session
         self._key: Label | None = ("key", session.key) if session else None
         self._compared: Label | None = (
             ("response", inquiry.response_id) if inquiry and inquiry.response_id else self._key
         )
-        # Found now, since a prompt that is computed later could not have been in the cache for this one.
-        self._earlier = (
-            history.find(exchange.tenant.name, self._compared) if inquiry and self._compared else None
-        )
+        self._earlier: Remembered | None = None
+
+    async def find_earlier(self) -> None:
+        """Before the request runs: a prompt computed later could not have been in the cache for it."""
+        if self._inquiry and self._compared:
+            with contextlib.suppress(RequestError):  # the history went down with its gateway
+                peers, tenant = self._peers, self._call.tenant.name
+                self._earlier = await peers.call(peers.first, self._history.find, tenant, self._compared)
+
+    def _remember(self, label: Label, prompt: Remembered) -> None:
+        self._call.unstored += self._peers.keep(self._history.put, self._call.tenant.name, label, prompt)
 
     def prompt_computed(self, exchange: Exchange) -> None:
         request, current = exchange.request, None
         if fingerprint := exchange.prompts[0].fingerprint:
             salt = blake3(request.scope.salt.encode()).digest()
             model = exchange.model.names[0]
-            current = Remembered(request.request_id, model, salt, fingerprint, time.monotonic())
+            current = Remembered(request.request_id, model, salt, fingerprint, time.time())
             if self._key:
-                self._history.put(exchange.tenant.name, self._key, current)
+                self._remember(self._key, current)
             if request.outline and request.outline.is_response:
-                self._history.put(exchange.tenant.name, ("response", request.request_id), current)
+                self._remember(("response", request.request_id), current)
         if self._inquiry:
             exchange.diagnostics = self._diagnose(exchange, current, self._inquiry.names)
 

@@ -129,6 +129,13 @@ class Submit(Message, frozen=True):
     num_generated: int = 0  # of `token_ids`, by earlier attempts
     num_scored: int = 0  # prompt tokens whose scores they gave
     source: Source | None = None
+    tokenizer: str = ""  # for the router: who sent it, unless that is the first gateway's
+
+
+class Attach(Message, frozen=True):
+    """A tokenizer tells its router that it is there, since it may be on a node that joined."""
+
+    tokenizer: str
 
 
 class ControlSequence(Message, frozen=True):

@@ -1,0 +1,1 @@
+"""The planner: it holds the latency targets by starting and stopping engines."""
