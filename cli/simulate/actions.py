@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from greenroom.actors.topologies import find_topology
 from greenroom.cli.bench.files import mooncake_requests
+from greenroom.cli.flags import flag_name
 from greenroom.cli.results import show, write_json
 from greenroom.cli.simulate import report
 from greenroom.cli.simulate.costs import Costs, load_costs
@@ -21,7 +22,7 @@ from greenroom.spec.topology import EngineSpec, Role
 
 def run(arguments: argparse.Namespace) -> None:
     engines = _engines(arguments)
-    _check_handoff(arguments, any(engine.role != "both" for engine in engines.values()))
+    _check_flags(arguments, len(engines) > 1, any(engine.role != "both" for engine in engines.values()))
     scenario = _scenario(arguments)
     show(report.heading(scenario))
     summary = simulate(scenario, engines)
@@ -30,7 +31,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def search(arguments: argparse.Namespace) -> None:
-    _check_handoff(arguments, arguments.layout != "replicas", "Give --layout replicas")
+    _check_flags(arguments, True, arguments.layout != "replicas")
     scenario, tried = _scenario(arguments), dict[str, dict[str, Any]]()
     show(report.heading(scenario) + "\n")
 
@@ -80,11 +81,16 @@ def _engines(arguments: argparse.Namespace) -> dict[str, EngineSpec]:
     return plain or numbered({"both": 1})
 
 
-def _check_handoff(arguments: argparse.Namespace, has_roles: bool, cure: str = "Use only --both") -> None:
+def _check_flags(arguments: argparse.Namespace, has_several: bool, has_roles: bool) -> None:
+    for key in ("routing", "kv_bandwidth"):
+        if getattr(arguments, key) is not None and not has_several:
+            raise SetupError(f"{flag_name(key)} needs several engines.", "Leave it out, or give --both 2.")
+    if arguments.disaggregate and not has_roles:
+        raise SetupError("--disaggregate needs prefill or decode engines.", "Leave it out.")
     if has_roles and not arguments.enable_prefix_caching:
         raise SetupError(
             "Prefill and decode engines need prefix caching.",
-            f"{cure}, or leave out --no-enable-prefix-caching.",
+            "Leave out --no-enable-prefix-caching, or use only --both, or in a search --layout replicas.",
         )
 
 
@@ -126,8 +132,8 @@ def _scenario(arguments: argparse.Namespace) -> Scenario:
         enable_prefix_caching=arguments.enable_prefix_caching,
     )
     routing = RoutingOptions(
-        policy=arguments.routing,
-        disaggregate=arguments.disaggregate,
+        policy=arguments.routing or RoutingOptions().policy,
+        disaggregate=arguments.disaggregate or RoutingOptions().disaggregate,
         ttft_target_s=arguments.ttft_target,
         itl_target_s=arguments.itl_target,
     )

@@ -1,6 +1,8 @@
 """Simulate a fleet of engines on a trace, and find how many hold your latency targets."""
 
 import argparse
+import io
+import sys
 from pathlib import Path
 from pkgutil import resolve_name
 
@@ -85,8 +87,8 @@ def _add_scenario_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = _add_batch_arguments(parser, None, "as for serve (default: as in the cost file)").add_argument
     add("--enable-prefix-caching", action=argparse.BooleanOptionalAction, default=True, help="on by default")
-    add("--routing", choices=ROUTING_POLICIES, default=defaults.policy)
-    add("--disaggregate", choices=DISAGGREGATION_MODES, default=defaults.disaggregate)
+    add("--routing", choices=ROUTING_POLICIES, help=f"default: {defaults.policy}")
+    add("--disaggregate", choices=DISAGGREGATION_MODES, help=f"default: {defaults.disaggregate}")
     add("--kv-cache-size", type=size, metavar="SIZE", help="of each engine")
     add("--kv-bandwidth", type=size, metavar="SIZE", help="bytes a second into each engine, such as 25GB")
 
@@ -105,6 +107,8 @@ def _add_batch_arguments(
 
 
 def run(arguments: argparse.Namespace) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a description may be beyond the locale
     resolve_name(vars(arguments).pop("function"))(
         arguments
     )  # only now, since every command loads this module

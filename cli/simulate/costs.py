@@ -79,7 +79,7 @@ class Cache(msgspec.Struct, frozen=True):
     block_size: Count
     block_bytes: Annotated[int, Meta(ge=1, lt=2**50)]
     max_model_len: Count
-    tail_blocks: tuple[Count, ...] = ()
+    tail_blocks: tuple[Annotated[int, Meta(ge=0, lt=2**31)], ...] = ()
     has_state: bool = False
 
     @property

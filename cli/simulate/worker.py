@@ -5,7 +5,6 @@ from functools import partial
 from greenroom.cli.simulate.costs import Costs, Shape
 from greenroom.cli.simulate.world import World
 from greenroom.spec.block_layout import BlockLayout, LayerLayout
-from greenroom.spec.sizes import ceil_div
 from greenroom.transport.messages import (
     BlocksMoved,
     BlocksPulled,
@@ -17,6 +16,7 @@ from greenroom.transport.messages import (
     StepResult,
     WorkerReady,
 )
+from greenroom.workers.blocks import staging_slots
 
 ANSWER_TOKEN = 0  # in no prompt, so a trace shares just what its hash ids say
 
@@ -34,8 +34,7 @@ def worker_ready(costs: Costs) -> WorkerReady:
         tails=cache.tails,
     )
     layout = BlockLayout("rows", info.dtype, cache.block_size, (LayerLayout(0, 0, cache.block_bytes),))
-    each_way = max(2 * ceil_div(engine.step_tokens, cache.block_size), (32 << 20) // cache.block_bytes)
-    return WorkerReady(info, StagingInfo("", "", 2 * min(each_way, 1024, cache.blocks), layout))
+    return WorkerReady(info, StagingInfo("", "", staging_slots(info, cache.block_bytes, 1), layout))
 
 
 class SimulatedWorker:
