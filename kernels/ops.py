@@ -11,12 +11,13 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from greenroom.kernels.weights import Array
-from greenroom.spec.cache_shape import Store, attention_store
+from greenroom.spec.cache_shape import Store, Stripe, attention_store
 from greenroom.spec.encoder_config import Pooling
 
 if TYPE_CHECKING:
     from greenroom.kernels.draft_ops import DraftOps
     from greenroom.kernels.latent_ops import LatentOps
+    from greenroom.kernels.parallel_ops import ParallelOps
     from greenroom.kernels.recurrent_ops import RecurrentOps
     from greenroom.kernels.sparse_ops import SparseOps
 
@@ -36,6 +37,7 @@ class AttentionLayer:
     head_dim: int
     scale: float
     window: int | None = None  # a query sees this many tokens, itself included
+    stripe: tuple[int, int] | None = None  # the index and count of a Stripe, if it keeps just that
     # The rest are for drafting heads.
     first_key: int = 0  # positions before this are seen only by their own queries
     sees_ahead: bool = False  # a query also sees the later rows of its span
@@ -46,7 +48,8 @@ class AttentionLayer:
 
     @property
     def store(self) -> Store:
-        return attention_store(self.index, self.kv_heads, self.head_dim, self.window)
+        store = attention_store(self.index, self.kv_heads, self.head_dim, self.window)
+        return Stripe.of(store, *self.stripe) if self.stripe else store
 
 
 class GatedMlp(NamedTuple):
@@ -92,6 +95,9 @@ class Ops(Protocol):
 
     @property
     def draft(self) -> "DraftOps": ...
+
+    @property
+    def parallel(self) -> "ParallelOps": ...
 
     def embed(self, table: Matrix, scale: float = 1.0) -> Tensor:
         """scale * table[token], for each row's token."""
@@ -145,7 +151,7 @@ class Ops(Protocol):
         experts: Sequence[GatedMlp],
         routing: Routing,
         scale: float,
-        add_to: Tensor,
+        add_to: Tensor | None,
         gating: Gating = SILU,
     ) -> Tensor:
         """add_to + scale * the weighed sum of the chosen experts' outputs."""

@@ -42,9 +42,31 @@ class Store(msgspec.Struct, frozen=True):
     def entries(self, block_size: int) -> int:
         return block_size // self.every if self.every else 1
 
+    @property
+    def shift(self) -> int:
+        """By how many tokens an entry is made before the last of its `every`."""
+        return 0
+
+    def entries_before(self, position: int) -> int:
+        return (position + self.shift) // self.every
+
     def block_bytes(self, block_size: int, kv_dtype: str) -> int:
         entry = self.vectors * head_bytes(self.width, self.dtype or kv_dtype)
         return round_up(self.entries(block_size) * entry, _CACHE_LINE)
+
+
+class Stripe(Store, frozen=True):
+    """A rank's part of a store of every token: the positions that leave `index` when divided by `every`."""
+
+    index: int = 0
+
+    @classmethod
+    def of(cls, store: Store, index: int, count: int) -> "Stripe":
+        return cls(store.layer, store.name, store.vectors, store.width, count, None, store.dtype, index)
+
+    @property
+    def shift(self) -> int:
+        return self.every - 1 - self.index
 
 
 KEYS_AND_VALUES = "kv"

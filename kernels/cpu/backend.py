@@ -1,7 +1,7 @@
 """The CPU back end: picks a native module, packs weights for it, and runs recordings."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from importlib import import_module
 from types import ModuleType
@@ -11,11 +11,11 @@ import numpy as np
 
 from greenroom.kernels.backend import BackendUnavailableError, Capacity, Forward, Span, WholeSequence
 from greenroom.kernels.cpu.cache import CpuCache
-from greenroom.kernels.cpu.memory import Arena
+from greenroom.kernels.cpu.memory import Arena, reserve_small
 from greenroom.kernels.cpu.recorder import PackedMatrix, Recorder
 from greenroom.kernels.draft_ops import Pass, PassExecutor, Places, Ring
 from greenroom.kernels.noise import noise_key
-from greenroom.kernels.ops import Ops, Tensor
+from greenroom.kernels.ops import GatedMlp, Gating, Ops, Tensor
 from greenroom.kernels.weights import CODE_FORMATS, GROUP, Array, Dense, Packed, Quantized, Weight
 from greenroom.spec.block_layout import FLOAT_BYTES, KV_BYTES, BlockLayout
 from greenroom.spec.errors import SetupError
@@ -46,6 +46,7 @@ class CpuExecutor:
     def __init__(self, forward: Callable[[Ops], Tensor | None], recorder: Recorder) -> None:
         self._recorder = recorder
         self._cache = recorder.cache
+        self._exchanges = recorder.parallel.exchanges
         self._logits: Array = np.empty((0, 0), np.float32)
         if (result := forward(recorder)) is not None:
             logits = recorder.computed(result)
@@ -53,7 +54,24 @@ class CpuExecutor:
             self._logits = logits.memory[:, : logits.width]
 
     def run(self, spans: list[Span]) -> tuple[list[int], dict[int, TokenScores]]:
-        tokens, scores = self._recorder.program.run(spans)
+        for _ in self.compute(spans):
+            pass
+        return self.conclude(spans)
+
+    def compute(self, spans: list[Span]) -> Iterator[None]:
+        if not self._exchanges:
+            return
+        first, counts = 0, [sum(span[2] for span in spans), sum(span[3] for span in spans)]
+        for end, output_rows_only, work, arrays in self._exchanges:
+            self._recorder.program.run_part(spans, first, end)
+            first, rows = end, counts[output_rows_only]
+            if rows and (finish := work(*[array[:rows] for array in arrays])):
+                yield
+                finish()
+
+    def conclude(self, spans: list[Span]) -> tuple[list[int], dict[int, TokenScores]]:
+        first = self._exchanges[-1].place if self._exchanges else 0
+        tokens, scores = self._recorder.program.run(spans, first)
         return tokens, {row: TokenScores(*fields) for row, fields in scores.items()}
 
     def encode(self, sequences: list[WholeSequence]) -> Array:
@@ -102,6 +120,7 @@ class CpuBackend:
         self._native = _module(isa)
         self._pool = self._native.ThreadPool(threads)
         self._arena = Arena()
+        self._expert_runner = self._native.ExpertRunner(self._pool)
 
     def quantize(self, weight: Dense, format: str) -> Quantized:
         codes = np.empty(weight.shape, np.uint8)
@@ -111,15 +130,18 @@ class CpuBackend:
         return Quantized(format, codes, scales)
 
     def matrix(self, weight: Weight, bias: Array | None = None) -> PackedMatrix:
-        return self.bind(self.pack(weight), bias)
+        return self.bind(self._pack(weight, reserve_small), bias)
 
     def pack(self, weight: Weight) -> Packed:
+        return self._pack(weight, self._arena.take)
+
+    def _pack(self, weight: Weight, allocate: Callable[[int], Array]) -> Packed:
         if isinstance(weight, Dense):
             multiplier, parts = 1.0, [weight.values, None, None]
         else:
             multiplier, parts = weight.multiplier, [weight.codes, weight.scales, weight.minimums]
         outputs, inputs = weight.shape
-        data = self._arena.take(self._native.packed_bytes(weight.format, outputs, inputs))
+        data = allocate(self._native.packed_bytes(weight.format, outputs, inputs))
         packed = Packed(weight.format, outputs, inputs, multiplier, data)
         contiguous = (part if part is None else np.ascontiguousarray(part) for part in parts)
         self._native.pack(self._pool, self.bind(packed).native, *contiguous)
@@ -166,6 +188,16 @@ class CpuBackend:
             further.append(CpuExecutor(own_forward, Recorder(self._native, self._pool, own, cache)))
         cache.allocate()
         return model, further
+
+    def run_experts(
+        self, x: Array, chosen: Array, experts: Sequence[GatedMlp], gating: Gating, activation_dtype: str
+    ) -> Array:
+        width, native = x.shape[1], self._native
+        padded = np.pad(x, ((0, 0), (0, -width % GROUP))) if width % GROUP else x
+        results = np.empty((np.count_nonzero(chosen >= 0), padded.shape[1]), np.float32)
+        natives = [native.Expert(gate.native, up.native, down.native) for gate, up, down in experts]
+        self._expert_runner.run(padded, chosen, natives, native.Gating(*gating), results)
+        return results[:, :width]
 
     def bytes_per_weight(self, format: str) -> float:
         return FLOAT_BYTES.get(format) or CODE_FORMATS[format].bytes_per_weight

@@ -25,7 +25,8 @@ class CpuCache:
 
     def store(self, store: Store) -> Any:
         group, offset, dtype = self.places.of(store)
-        return self._native.Store(self._memory, group, offset, self._native.KvType[dtype])
+        kind = self._native.KvType[dtype]
+        return self._native.Store(self._memory, group, offset, kind, store.every or 1, store.shift)
 
     def ring(self, ring: Ring) -> Array:
         if ring not in self._rings:

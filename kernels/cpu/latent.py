@@ -55,6 +55,7 @@ class LatentRecorder:
         rest: "Value | None" = None,
         selection: "Symbol | None" = None,
         sinks: Array | None = None,
+        log_weights: "Symbol | None" = None,
     ) -> "Symbol":
         ops = self._ops
         queries, rest = ops.computed(queries), ops.computed(rest) if rest else None
@@ -63,7 +64,9 @@ class LatentRecorder:
         assert sinks is None or len(sinks) == layer.heads
         out = ops.new(queries.width)
         sink_list, entries = [] if sinks is None else sinks.tolist(), map(self._entries, stores)
-        native = ops.native.LatentLayer(layer.heads, layer.scale, sink_list, *entries, layer.first_key)
+        native = ops.native.LatentLayer(
+            layer.heads, layer.scale, sink_list, *entries, layer.first_key, log_weights and log_weights.native
+        )
         ops.program.latent_attention(
             queries.native, rest and rest.native, selection and selection.native, native, out.native
         )
@@ -130,4 +133,4 @@ class LatentRecorder:
         if store is None:
             return None
         assert store.vectors == 1 and self._ops.capacity.block_size % store.every == 0
-        return self._ops.native.Entries(self._ops.store(store), store.width, store.every, store.reach or 0)
+        return self._ops.native.Entries(self._ops.store(store), store.width, store.reach or 0)

@@ -15,10 +15,15 @@ _SLAB = 256 << 20
 
 
 def reserve(size: int) -> Array:
+    data = reserve_small(round_up(size, HUGE_PAGE) + HUGE_PAGE)
+    start = -data.ctypes.data % HUGE_PAGE
+    return data[start : start + size]
+
+
+def reserve_small(size: int) -> Array:
+    """It wastes no part of a huge page, and goes back to the system when it is dropped."""
     try:
-        region = mmap.mmap(
-            -1, round_up(size, HUGE_PAGE) + HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
-        )
+        region = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except OSError:
         raise SetupError(
             f"The system refused {format_size(size)} of memory.",
@@ -26,9 +31,7 @@ def reserve(size: int) -> Array:
         ) from None
     with contextlib.suppress(AttributeError, OSError):  # not every system has huge pages
         region.madvise(mmap.MADV_HUGEPAGE)
-    data = np.frombuffer(region, np.uint8)
-    start = -data.ctypes.data % HUGE_PAGE
-    return data[start : start + size]
+    return np.frombuffer(region, np.uint8)
 
 
 class Arena:

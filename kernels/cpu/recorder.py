@@ -14,6 +14,7 @@ from greenroom.kernels.cpu.cache import CpuCache
 from greenroom.kernels.cpu.draft import DraftRecorder
 from greenroom.kernels.cpu.latent import LatentRecorder
 from greenroom.kernels.cpu.memory import Arena
+from greenroom.kernels.cpu.parallel import ParallelRecorder
 from greenroom.kernels.cpu.recurrent import RecurrentRecorder
 from greenroom.kernels.cpu.sparse import SparseRecorder
 from greenroom.kernels.ops import SILU, Activation, AttentionLayer, Gate, GatedMlp, Gating, Routing
@@ -49,6 +50,10 @@ class Normed:
     x: Symbol
     norm: Any
 
+    @property
+    def width(self) -> int:
+        return self.x.width
+
 
 Value = Symbol | Normed
 
@@ -64,6 +69,7 @@ class Recorder:
         self.borrowed: list[object] = []  # native ops hold bare pointers into these
         self.draft = DraftRecorder(self)
         self.latent = LatentRecorder(self)
+        self.parallel = ParallelRecorder(self)
         self.recurrent = RecurrentRecorder(self)
         self.sparse = SparseRecorder(self)
 
@@ -174,30 +180,32 @@ class Recorder:
         experts: Sequence[GatedMlp],
         routing: Routing,
         scale: float,
-        add_to: Value,
+        add_to: Value | None,
         gating: Gating = SILU,
     ) -> Symbol:
-        x, add_to = self.computed(x), self.computed(add_to)
+        x, residual = self.computed(x), self.computed(add_to) if add_to else None
         # The native op prepares each input once, for whichever experts it goes to.
         assert len({(e.gate.format, e.up.format, e.down.format) for e in experts}) == 1
         assert experts[0].gate.format == experts[0].up.format and router_logits.width == len(experts)
-        out = self.new(add_to.width, like=x)
+        out = self.new(x.width, like=x)
         natives = [self.native.Expert(*map(self.borrow, expert)) for expert in experts]
-        top_k, normalized, scoring, bias, *groups = routing
-        assert bias is None or len(bias) == len(experts)
-        biases = [] if bias is None else bias.tolist()
-        choice = self.native.Routing(top_k, normalized, self.native.Scoring[scoring], biases, *groups)
         self.program.experts(
             x.native,
             router_logits.native,
             natives,
-            choice,
+            self.routing(routing, len(experts)),
             self.native.Gating(*gating),
-            add_to.native,
+            residual and residual.native,
             scale,
             out.native,
         )
         return out
+
+    def routing(self, routing: Routing, num_experts: int) -> Any:
+        top_k, normalized, scoring, bias, *groups = routing
+        assert bias is None or len(bias) == num_experts
+        biases = [] if bias is None else bias.tolist()
+        return self.native.Routing(top_k, normalized, self.native.Scoring[scoring], biases, *groups)
 
     def output_rows(self, x: Value) -> Symbol:
         x = self.computed(x)

@@ -7,7 +7,7 @@ import torch
 
 from greenroom.kernels.backend import Capacity, Forward, Span, WholeSequence, whole_spans
 from greenroom.kernels.draft_ops import Pass, PassExecutor, Places, Ring
-from greenroom.kernels.ops import Ops, Tensor
+from greenroom.kernels.ops import GatedMlp, Gating, Ops, Tensor
 from greenroom.kernels.reference.cache import ReferenceCache
 from greenroom.kernels.reference.ops import Linear, ReferenceOps
 from greenroom.kernels.reference.sampler import ReferenceSampler, sample_spans
@@ -30,7 +30,7 @@ class ReferenceExecutor:
     @torch.inference_mode()
     def run(self, spans: list[Span]) -> tuple[list[int], dict[int, TokenScores]]:
         self._compute(spans)
-        return sample_spans(self._logits, spans, self._tick)
+        return sample_spans(self._logits, spans, self._tick) if self._logits.shape[1] else ([], {})
 
     @torch.inference_mode()
     def encode(self, sequences: list[WholeSequence]) -> Array:
@@ -88,6 +88,16 @@ class ReferenceBackend:
         cache = ReferenceCache(capacity)
         further: list[PassExecutor] = [ReferenceExecutor(each.forward, cache, self._tick) for each in passes]
         return ReferenceExecutor(forward, cache, self._tick), further
+
+    @torch.inference_mode()
+    def run_experts(
+        self, x: Array, chosen: Array, experts: Sequence[GatedMlp], gating: Gating, activation_dtype: str
+    ) -> Array:
+        ops, results = ReferenceOps([], ReferenceCache(Capacity(0, 0)), self._tick, {}), []
+        for index, (gate, up, down) in enumerate(experts):
+            rows = torch.from_numpy(x[np.nonzero(chosen == index)[0]])
+            results.append(ops.linear(ops.swiglu(rows, gate, up, gating), down))
+        return torch.cat(results).numpy()
 
     def bytes_per_weight(self, format: str) -> float:
         return 4

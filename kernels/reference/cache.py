@@ -31,6 +31,11 @@ class ReferenceCache:
         memory, places = self._find(store, sequence, first, first + len(entries))
         memory[places] = narrow(entries, memory.dtype)
 
+    def write_rows(self, store: Store, sequence: SequenceState, start: int, rows: Tensor) -> None:
+        """Of the rows from position `start` on, those that make an entry."""
+        own = rows[(-1 - store.shift - start) % store.every :: store.every]
+        self.write(store, sequence, store.entries_before(start), own)
+
     def read(self, store: Store, sequence: SequenceState, first: int, end: int) -> Tensor:
         memory, places = self._find(store, sequence, first, end)
         return widen(memory[places])

@@ -41,8 +41,7 @@ class ReferenceLatentOps:
         if turning:
             x = self.turn(x, 1, turning)
         for (state, start, _, _), rows in self._ops.by_span(x):
-            entries = rows[(-1 - start) % store.every :: store.every]
-            self._ops.cache.write(store, state, start // store.every, entries[:, None])
+            self._ops.cache.write_rows(store, state, start, rows[:, None])
 
     def select(self, queries: Tensor, weights: Tensor, store: Store, count: int) -> Tensor:
         heads, chosen = _heads(queries, weights.shape[1]), []
@@ -119,8 +118,7 @@ class ReferenceLatentOps:
         return (carried + weights[:, count : 2 * count, None] * branch[:, None]).flatten(1)
 
     def by_token(self, router_logits: Tensor, table: Array) -> Tensor:
-        tokens = [token for state, at, count, _ in self._ops.spans for token in state.tokens[at : at + count]]
-        listed = torch.from_numpy(table[tokens]).long()
+        listed = torch.from_numpy(table[self._ops.tokens()]).long()
         return torch.full_like(router_logits, SHUT).scatter(1, listed, router_logits.gather(1, listed))
 
     def _read(self, store: Store, span: Span, first_key: int = 0) -> tuple[Tensor, Tensor]:

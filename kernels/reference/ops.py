@@ -12,7 +12,9 @@ from greenroom.kernels.ops import SILU, Activation, AttentionLayer, Gate, GatedM
 from greenroom.kernels.reference.cache import ReferenceCache
 from greenroom.kernels.reference.draft import ReferenceDraftOps
 from greenroom.kernels.reference.latent import ReferenceLatentOps
+from greenroom.kernels.reference.parallel import ReferenceParallelOps
 from greenroom.kernels.reference.recurrent import ReferenceRecurrentOps
+from greenroom.kernels.reference.routing import route
 from greenroom.kernels.reference.sparse import ReferenceSparseOps, Votes
 from greenroom.kernels.weights import Array
 from greenroom.spec.encoder_config import Pooling
@@ -59,11 +61,15 @@ class ReferenceOps:
     def draft(self) -> ReferenceDraftOps:
         return ReferenceDraftOps(self)
 
+    @property
+    def parallel(self) -> ReferenceParallelOps:
+        return ReferenceParallelOps(self)
+
+    def tokens(self) -> list[int]:
+        return [token for state, at, count, _ in self.spans for token in state.tokens[at : at + count]]
+
     def embed(self, table: Linear, scale: float = 1.0) -> Tensor:
-        ids = [
-            token for state, start, count, _ in self.spans for token in state.tokens[start : start + count]
-        ]
-        return table.weight[ids] * scale
+        return table.weight[self.tokens()] * scale
 
     def rotation(self, frequencies: Array, scale: float) -> Tensor:
         positions = torch.cat([torch.arange(start, start + count) for _, start, count, _ in self.spans])
@@ -109,7 +115,7 @@ class ReferenceOps:
         """The first half of attention. Returns the rotated queries, by head."""
         q, k = (self.rotated(x, rotation, layer.head_dim) for x in (q, k))
         for (state, start, _, _), new in self.by_span(torch.cat([k, v.reshape(k.shape)], dim=1)):
-            self.cache.write(layer.store, state, start, new)
+            self.cache.write_rows(layer.store, state, start, new)
         return q
 
     def attention(
@@ -143,17 +149,17 @@ class ReferenceOps:
         experts: Sequence[GatedMlp],
         routing: Routing,
         scale: float,
-        add_to: Tensor,
+        add_to: Tensor | None,
         gating: Gating = SILU,
     ) -> Tensor:
-        chosen, weights = _route(router_logits, routing)
-        total = torch.zeros_like(add_to)
+        chosen, weights = route(router_logits, routing)
+        total = torch.zeros_like(x)
         for index in sorted(set(chosen.flatten().tolist())):
             rows, ranks = (chosen == index).nonzero(as_tuple=True)
             gate, up, down = experts[index]
             output = self.linear(self.swiglu(x[rows], gate, up, gating), down)
             total[rows] += output * weights[rows, ranks, None]
-        return add_to + scale * total
+        return scale * total if add_to is None else add_to + scale * total
 
     def output_rows(self, x: Tensor) -> Tensor:
         chunks = zip(torch.split(x, self.counts), self.spans, strict=True)
@@ -192,28 +198,6 @@ def _hidden(layer: AttentionLayer, queries: Tensor, keys: Tensor) -> Tensor:
     if layer.window:
         hidden |= keys <= (queries[0] if layer.is_anchored else queries) - layer.window
     return hidden
-
-
-def _route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
-    """Each row's experts, and their weights. Ties go to the lowest."""
-
-    def best(values: Tensor, count: int) -> Tensor:
-        return values.argsort(dim=-1, descending=True, stable=True)[:, :count]
-
-    if routing.scoring == "softmax":
-        scores, merits = logits.softmax(-1), logits
-    else:
-        scores = logits.sigmoid() if routing.scoring == "sigmoid" else functional.softplus(logits).sqrt()
-        merits = scores if routing.bias is None else scores + routing.bias
-    if routing.top_groups < routing.groups:
-        runs = torch.unflatten(merits, -1, (routing.groups, -1))
-        worths = runs.topk(2).values.sum(-1)
-        is_shut = torch.ones_like(worths, dtype=torch.bool).scatter(
-            1, best(worths, routing.top_groups), False
-        )
-        merits = runs.masked_fill(is_shut[..., None], -torch.inf).flatten(1)
-    weights = scores.gather(-1, chosen := best(merits, routing.top_k))
-    return chosen, weights / (weights.sum(-1, keepdim=True) + 1e-20) if routing.normalized else weights
 
 
 def _rotate(heads: Tensor, rotation: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from greenroom.kernels.triton.cache import LayerCache, block_stride, layer_memor
 from greenroom.kernels.triton.device import Device
 from greenroom.kernels.triton.numerics import Pointer, Scalar, Tile
 from greenroom.kernels.triton.skipping import extend_by_scores, kept_scores
-from greenroom.kernels.triton.softmax import NO_PEAK, empty_part, extend, merge, normalise
+from greenroom.kernels.triton.softmax import NO_PEAK, empty_part, extend, log_weight, merge, normalise
 from greenroom.kernels.weights import Array
 from greenroom.spec.block_layout import KV_BYTES
 
@@ -94,10 +94,12 @@ def _attention_kernel(
     part_sums: Pointer,
     part_weights: Pointer,
     out: Pointer,
+    log_weights: Pointer,
     scale: Scalar,
     window: Scalar,
     threshold: Scalar,
     SIGHT: tl.constexpr,
+    STRIPE: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -128,6 +130,8 @@ def _attention_kernel(
         wanted = live[:, None] & (channels < DIM)
         queries = tl.load(q + places, wanted, 0.0)
 
+        if STRIPE[0] > 1:  # each row's last entry
+            positions = (positions + 1 + STRIPE[1]) // STRIPE[0] - 1
         if threshold is not None:  # a row that is not there must keep no page
             positions = tl.where(live, positions, -1)
         if EXACT and threshold is None:
@@ -148,6 +152,9 @@ def _attention_kernel(
         first_part = tl.load(task + 6).to(tl.int64)
         if first_part < 0:
             tl.store(out + places, normalise(peak, weight, sums, sinks, heads), wanted)
+            if log_weights is not None:
+                own = (tl.load(task).to(tl.int64) + rows) * HEADS + heads
+                tl.store(log_weights + own, log_weight(peak, weight), live)
         else:
             parts = (first_part + rows) * HEADS + heads
             tl.store(part_sums + parts[:, None] * CHANNELS + channels, sums, live[:, None])
@@ -163,6 +170,7 @@ def _merge_kernel(
     part_sums: Pointer,
     part_weights: Pointer,
     out: Pointer,
+    log_weights: Pointer,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     CHANNELS: tl.constexpr,
@@ -188,6 +196,8 @@ def _merge_kernel(
         peak, weight, sums = merge(peak, weight, sums, later_peak, later_weight, later_sums)
     places = ((tl.load(entry).to(tl.int64) * HEADS + head) * DIM)[:, None] + channels
     tl.store(out + places, normalise(peak, weight, sums, sinks, head), channels < DIM)
+    if log_weights is not None:
+        tl.store(log_weights + tl.load(entry).to(tl.int64) * HEADS + head, log_weight(peak, weight))
 
 
 class Counts(NamedTuple):
@@ -252,9 +262,9 @@ class Attention:
         def tiling(queries: int, warps: int, waves: int, stages: int) -> _Tiling:
             queries = max(queries, triton.next_power_of_2(group))
             tasks = triton.cdiv(waves * device.processors, layer.kv_heads)
-            window = layer.window or plan.NO_WINDOW
+            window, stripe = layer.window or plan.NO_WINDOW, (layer.store.every, layer.store.shift)
             splitter = plan.Splitter(
-                queries // group, window, tasks, exact, layer.sees_ahead, layer.is_anchored
+                queries // group, window, tasks, exact, layer.sees_ahead, layer.is_anchored, stripe
             )
             return _Tiling(
                 splitter, queries, keys, warps, stages if roomy and device.shared_bytes > 128 << 10 else 2
@@ -293,6 +303,7 @@ class Attention:
         cache: LayerCache,
         scale: float,
         sinks: torch.Tensor | None,
+        log_weights: torch.Tensor | None = None,
     ) -> None:
         layer, parts = self._layer, (self._part_sums, self._part_weights)
         # Fused multiply-adds might be chosen differently in the two kernels that merge.
@@ -300,9 +311,10 @@ class Attention:
         for tiling, count, at in ((self._narrow, counts.narrow, 0), (self._wide, counts.wide, 4)):
             if count:
                 _attention_kernel[layer.kv_heads, min(count, _MOST_PROGRAMS)](
-                    *(words, listing[at:], queries, cache.address, sinks, *parts, out),
+                    *(words, listing[at:], queries, cache.address, sinks, *parts, out, log_weights),
                     *(scale, tiling.splitter.window, self.sparing.threshold),
                     SIGHT=(layer.first_key, layer.sees_ahead, layer.is_anchored),
+                    STRIPE=tiling.splitter.stripe,
                     KV_HEADS=layer.kv_heads,
                     ELEMENT=cache.element,
                     BLOCK_SIZE=cache.block_size,
@@ -320,5 +332,13 @@ class Attention:
         if counts.merges:
             shape = {"PARTS": 1, "num_warps": 1} if self._exact else {"PARTS": 32, "num_warps": 4}
             _merge_kernel[counts.merges, layer.heads](
-                words, listing[8:], sinks, *parts, out, CHANNELS=self._channels, **shape, **common
+                words,
+                listing[8:],
+                sinks,
+                *parts,
+                out,
+                log_weights,
+                CHANNELS=self._channels,
+                **shape,
+                **common,
             )

@@ -55,6 +55,7 @@ class Splitter:
     exact: bool
     sees_ahead: bool = False
     is_anchored: bool = False
+    stripe: tuple[int, int] = (1, 0)  # the store's `every` and `shift`. Keys are counted in its entries
 
     def cut(self, spans: Spans, first_part: int, room: int) -> Tasks:
         """Parts are numbered from `first_part` to below `room`. A tile that finds none left stays whole."""
@@ -64,6 +65,7 @@ class Splitter:
         rows = np.minimum(self.rows_per_tile, spans.counts[span] - done)
         begins = np.maximum(0, (spans.starts[span] if self.is_anchored else positions) + 1 - self.window)
         ends = (spans.starts + spans.counts)[span] if self.sees_ahead else positions + rows
+        ends = (ends + self.stripe[1]) // self.stripe[0]
 
         fair_share = round_up(max(1, ceil_div(int((ends - begins).sum()), self.wanted_tasks)), SEGMENT)
         length = SEGMENT if self.exact else fair_share

@@ -9,7 +9,8 @@ import triton
 
 from greenroom.kernels.backend import BackendUnavailableError, Capacity, Forward
 from greenroom.kernels.draft_ops import Pass
-from greenroom.kernels.triton import matrices
+from greenroom.kernels.ops import GatedMlp, Gating
+from greenroom.kernels.triton import matrices, parallel
 from greenroom.kernels.triton.cuda import CudaDevice
 from greenroom.kernels.triton.device import Device
 from greenroom.kernels.triton.executor import TritonExecutor, TritonPass, record
@@ -65,6 +66,11 @@ class TritonBackend:
         ]
         others = [TritonPass(each, self._graphs) for each in recordings]
         return TritonExecutor(model, self._graphs, others), others
+
+    def run_experts(
+        self, x: Array, chosen: Array, experts: Sequence[GatedMlp], gating: Gating, activation_dtype: str
+    ) -> Array:
+        return parallel.run_experts(self.device, self._exact, x, chosen, experts, gating, activation_dtype)
 
     def bytes_per_weight(self, format: str) -> float:
         return matrices.bytes_per_weight(format)

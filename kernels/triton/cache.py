@@ -20,7 +20,7 @@ from greenroom.kernels.placing import Places
 from greenroom.kernels.triton.device import Device
 from greenroom.kernels.triton.numerics import Pointer, Scalar, Tile, from_fp8, row_tile, tile_places, to_fp8
 from greenroom.spec.block_layout import KV_BYTES, PAGE_TOKENS, BlockLayout, head_bytes
-from greenroom.spec.cache_shape import Store
+from greenroom.spec.cache_shape import Store, Stripe
 from greenroom.spec.sizes import round_up
 
 _ELEMENTS = {
@@ -77,7 +77,8 @@ class KvCache:
         self._addresses.append((address, store))
         slab = store.entries(self.block_size) * head_bytes(store.width, place.dtype) // KV_BYTES[place.dtype]
         head_stride = round_up(store.width, PAGE_TOKENS)
-        return LayerCache(address, place.group, _ELEMENTS[place.dtype], self.block_size, head_stride, slab)
+        block_size = store.entries(self.block_size) if isinstance(store, Stripe) else self.block_size
+        return LayerCache(address, place.group, _ELEMENTS[place.dtype], block_size, head_stride, slab)
 
     @property
     def block_bytes(self) -> int:

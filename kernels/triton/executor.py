@@ -1,7 +1,7 @@
 """A recorded model bound to its cache. Within a step the host only queues work, and never waits."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -65,7 +65,8 @@ class TritonPass:
         self._shared = recorder.shared
         self.cache = recorder.cache
         self.inputs = recorder.inputs
-        self.inputs.lay_out(gives_logits=self._logits is not None)
+        has_exchanges = any(launch.exchange for launch in recorder.launches)
+        self.inputs.lay_out(has_output_rows=self._logits is not None or has_exchanges)
         self.program = Program(device, recorder.launches, capacity.max_rows, self.inputs.most_output_rows)
         self.program.prepare(self.inputs, graphs, decodes=self.cache.block_bytes > 0)
         if capacity.block_size and self._logits is not None:
@@ -75,12 +76,20 @@ class TritonPass:
     def run(self, spans: list[Span]) -> tuple[list[int], dict[int, TokenScores]]:
         if not spans:
             return [], {}
+        self._submit(self.inputs.stage(spans, self.cache.num_blocks))
+        return self.conclude(spans)
+
+    def compute(self, spans: list[Span]) -> Iterator[None]:
         sizes = self.inputs.stage(spans, self.cache.num_blocks)
-        self._submit(sizes)
-        if sizes.output_rows:
+        self.inputs.send()
+        return self.program.submit_in_turns(sizes)
+
+    def conclude(self, spans: list[Span]) -> tuple[list[int], dict[int, TokenScores]]:
+        samples = self._logits is not None and any(outputs for *_, outputs in spans)
+        if samples:
             self._sampler.submit(spans)
         self._device.event().synchronize()
-        return self._sampler.results() if sizes.output_rows else ([], {})
+        return self._sampler.results() if samples else ([], {})
 
     def logits(self, rows: int) -> Array:
         assert self._logits is not None

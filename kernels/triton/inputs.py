@@ -17,6 +17,7 @@ from greenroom.kernels.triton.attention_plan import Spans, ragged
 from greenroom.kernels.triton.device import Device
 from greenroom.kernels.triton.staging import Stage
 from greenroom.kernels.weights import Array
+from greenroom.spec.cache_shape import Store, Stripe
 from greenroom.spec.sizes import ceil_div, round_up
 
 _ALIGNMENT = 4  # words. Triton compiles a kernel again for a pointer that is aligned differently
@@ -58,6 +59,7 @@ class StepInputs:
         self._capacity = capacity
         self._columns: list[Column] = []
         self._slots: dict[int, Column] = {}  # by cache group
+        self._stripe: Store | None = None  # all of a rank's are alike, and in group 0
         self._listings: dict[tuple[Attention, int], Column] = {}  # for each cache group that it reads
         self._table_starts: dict[int, Column] = {}
         self._by_row: dict[Callable[[list[Span]], Array], Column] = {}
@@ -78,6 +80,16 @@ class StepInputs:
             self._slots[group] = self._column(self._capacity.max_rows, padding=-1)
         return self._slots[group]
 
+    def places(self, store: Store, group: int) -> tuple[Column, Column]:
+        """`slots` and `positions`. Kernels take a stripe for a whole store of shorter sequences."""
+        slots = self.slots(group)
+        if not isinstance(store, Stripe):
+            return slots, self.positions
+        if self._stripe is None:
+            rows = self._capacity.max_rows
+            self._stripe, self._in_stripe = store, (self._column(rows, padding=-1), self._column(rows))
+        return self._in_stripe
+
     def table_starts(self, group: int) -> Column:
         """Where in `words` the block table of each row's sequence begins."""
         if group not in self._table_starts:
@@ -96,10 +108,10 @@ class StepInputs:
             self._listings[attention, group] = self._column(Attention.LISTING_WORDS)
         return self._listings[attention, group]
 
-    def lay_out(self, gives_logits: bool) -> None:
+    def lay_out(self, has_output_rows: bool) -> None:
         """Call this once the model is recorded. The device then holds a step that is all padding."""
         capacity = self._capacity
-        self.most_output_rows = capacity.max_output_rows if gives_logits else 0
+        self.most_output_rows = capacity.max_output_rows if has_output_rows else 0
         self._blank = np.zeros(self._columns[-1].place.stop, np.int32)
         size = len(self._blank) + sum(each.most_words(capacity.max_rows) for each, _ in self._listings)
         if self._slots:
@@ -158,6 +170,11 @@ class StepInputs:
             own_blocks = blocks[table_starts[owners] + positions // block_size]
             fill(self._slots[group], own_blocks * block_size + positions % block_size)
             places[group] = self._stage.put(blocks) + table_starts
+        if stripe := self._stripe:
+            slots = fixed[self._slots[0].place][:rows]
+            is_own = (positions + 1 + stripe.shift) % stripe.every == 0
+            fill(self._in_stripe[0], np.where(is_own, slots // stripe.every, -1))
+            fill(self._in_stripe[1], (positions + 1 + stripe.shift) // stripe.every - 1)
         for group, column in self._table_starts.items():
             fill(column, places[group][owners])
         for describe, column in self._by_row.items():

@@ -17,7 +17,7 @@ from greenroom.kernels.triton.matrices import Matrix, stack, to_device
 from greenroom.kernels.triton.product import product
 from greenroom.kernels.triton.symbols import Symbol, Value
 from greenroom.kernels.weights import Array
-from greenroom.spec.cache_shape import Store
+from greenroom.spec.cache_shape import Store, Stripe
 
 if TYPE_CHECKING:
     from greenroom.kernels.triton.recorder import Recorder
@@ -76,9 +76,8 @@ class LatentRecorder:
         if turning:
             symbols.append(turning.rotation)
             how |= {"first": turning.first, "interleaved": turning.interleaved}
-        self._ops.record(
-            entries.write, *symbols, entries=own, slots=self._ops.inputs.slots(own.cache.group), **how
-        )
+        slots, _ = self._ops.inputs.places(store, own.cache.group)
+        self._ops.record(entries.write, *symbols, entries=own, slots=slots, **how)
 
     def select(self, queries: Value, weights: Value, store: Store, count: int) -> Symbol:
         ops, own, most = self._ops, self._place(store), self._most_entries(store)
@@ -101,6 +100,7 @@ class LatentRecorder:
         rest: Value | None = None,
         selection: Symbol | None = None,
         sinks: torch.Tensor | None = None,
+        log_weights: torch.Tensor | None = None,
     ) -> Symbol:
         ops, inputs = self._ops, self._ops.inputs
         queries, rest = ops.narrow(queries), ops.narrow(rest) if rest else None
@@ -112,6 +112,7 @@ class LatentRecorder:
         most = selection.width if selection else self._most_entries(layer.lasting) if layer.lasting else 0
         stores = [self._place(store) if store else None for store in (layer.recent, layer.lasting)]
         tables = {own.store: inputs.table_starts(own.cache.group) for own in stores if own}
+        positions = inputs.places(layer.lasting, 0)[1] if layer.lasting else inputs.positions
 
         def attend(out: torch.Tensor) -> None:
             recent, lasting = ((own, tables[own.store].on_device) if own else None for own in stores)
@@ -121,11 +122,12 @@ class LatentRecorder:
                 recent=recent,
                 lasting=lasting,
                 most_lasting=most,
-                positions=inputs.positions.on_device,
+                positions=positions.on_device,
                 words=inputs.words,
                 scale=layer.scale,
                 first_key=layer.first_key,
                 sinks=sinks,
+                log_weights=log_weights,
             )
 
         out = ops.new(queries.width, ops.dtype, "rows")
@@ -204,9 +206,9 @@ class LatentRecorder:
 
     def _place(self, store: Store) -> Entries:
         if store not in self._entries:
-            self._entries[store] = Entries(store, self._ops.cache.add(store))
+            seen = Store(*store.id, store.vectors, store.width) if isinstance(store, Stripe) else store
+            self._entries[store] = Entries(seen, self._ops.cache.add(store))
         return self._entries[store]
 
     def _most_entries(self, store: Store) -> int:
-        capacity = self._capacity
-        return (capacity.max_length or capacity.num_blocks * capacity.block_size) // store.every
+        return store.entries_before(self._capacity.longest)

@@ -11,7 +11,7 @@ import triton.language as tl
 from greenroom.kernels.triton.device import Device
 from greenroom.kernels.triton.entries import Entries, find_entries, open_store, read_entries, read_scales
 from greenroom.kernels.triton.numerics import Pointer, Scalar, Tile, dot
-from greenroom.kernels.triton.softmax import LOG2_E, empty_part, merge, normalise
+from greenroom.kernels.triton.softmax import LOG2_E, empty_part, log_weight, merge, normalise
 
 SHORTEST_SEGMENT = tl.constexpr(256)
 _MOST_SEGMENTS = 16
@@ -23,7 +23,7 @@ def _plan(position: Scalar, window: Scalar, most_lasting: Scalar, cuts: Scalar, 
     """How many of a row's entries are recent, how many there are, and a segment's length."""
     recent = tl.minimum(position + 1, window)
     count = recent + tl.minimum((position + 1) // EVERY, most_lasting)
-    return recent, count, tl.cdiv(count, cuts * SHORTEST_SEGMENT) * SHORTEST_SEGMENT
+    return recent, count, tl.cdiv(tl.maximum(count, 1), cuts * SHORTEST_SEGMENT) * SHORTEST_SEGMENT
 
 
 @triton.jit
@@ -126,6 +126,7 @@ def _latent_merge_kernel(
     segments: Scalar,
     sinks: Pointer,
     out: Pointer,
+    log_weights: Pointer,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     CHANNELS: tl.constexpr,
@@ -148,6 +149,8 @@ def _latent_merge_kernel(
     tl.store(
         places, normalise(peak, weight, sums, sinks, heads), (wanted < HEADS)[:, None] & (channels < DIM)
     )
+    if log_weights is not None:
+        tl.store(log_weights + row * HEADS + heads, log_weight(peak, weight), wanted < HEADS)
 
 
 def tile_width(size: int) -> int:
@@ -180,6 +183,7 @@ class LatentAttention:
         scale: float,
         first_key: int,
         sinks: torch.Tensor | None,
+        log_weights: torch.Tensor | None,
     ) -> None:
         """Each store comes with where its rows' tables start in `words`."""
         either = lasting or recent
@@ -223,5 +227,5 @@ class LatentAttention:
             )
             height_of_merge = max(1, 1024 // channels)
             _latent_merge_kernel[triton.cdiv(self._heads, height_of_merge), rows](
-                first, *plan, segments, sinks, out, QUERIES=height_of_merge, **shape
+                first, *plan, segments, sinks, out, log_weights, QUERIES=height_of_merge, **shape
             )

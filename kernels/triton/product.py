@@ -201,6 +201,7 @@ def _lookup_kernel(
     scale: Scalar,
     out: Pointer,
     num_rows: Scalar,
+    IS_PART: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     LEVELS: tl.constexpr,
@@ -212,10 +213,13 @@ def _lookup_kernel(
     own = tl.load(ids + rows, rows < num_rows, 0)
     if sampled is not None:
         own = tl.where(own < 0, tl.load(sampled + (-1 - own), own < 0, 0), own)
+    inside = tl.maximum(0, tl.minimum(own + shift, last_id))
     weights = _weights(
-        values, scales, minimums, multipliers, tl.minimum(own + shift, last_id), tl.program_id(1) * COLUMNS,
+        values, scales, minimums, multipliers, inside, tl.program_id(1) * COLUMNS,
         inputs, stride, COLUMNS, LEVELS, BITS, ZERO, SPAN,
     )  # fmt: skip
+    if IS_PART:
+        weights = tl.where(inside == own + shift, weights.to(tl.float32), 0.0)
     tl.store(out + rows * inputs + columns, scale * weights.to(tl.float32), live)
 
 
@@ -228,8 +232,9 @@ def lookup(
     sampled: torch.Tensor | None = None,
     shift: int = 0,
     scale: float = 1.0,
+    is_part: bool = False,
 ) -> None:
-    """scale * table[id + shift], or its last row if that is beyond it. Id ~i stands for sampled[i]."""
+    """scale * table[id + shift]. Beyond it are zeros for a part, or else its last row. ~i is sampled[i]."""
     grid, tile = row_tile(len(out), table.inputs)
     _lookup_kernel[grid](
         ids,
@@ -240,6 +245,7 @@ def lookup(
         scale,
         out,
         len(out),
+        IS_PART=is_part,
         **tile,
         **_format(table, device),
     )

@@ -20,6 +20,7 @@ from greenroom.kernels.triton.encoder_attention import bidirectional_attention
 from greenroom.kernels.triton.inputs import Column, Sizes, StepInputs
 from greenroom.kernels.triton.latent import LatentRecorder
 from greenroom.kernels.triton.matrices import Matrix, can_stack, stack, stackable_runs, to_device
+from greenroom.kernels.triton.parallel import ParallelRecorder
 from greenroom.kernels.triton.product import lookup, product
 from greenroom.kernels.triton.program import Launch
 from greenroom.kernels.triton.recurrent import RecurrentRecorder
@@ -47,12 +48,13 @@ class Recorder:
         self.new = Buffers(device, capacity).new
         self._routes: dict[tuple[int, int], torch.Tensor] = {}
         self.latent = LatentRecorder(self)
+        self.parallel = ParallelRecorder(self)
         self.recurrent = RecurrentRecorder(self)
         self.sparse = SparseRecorder(self)
         self.draft = DraftRecorder(self)
 
     def embed(self, table: Matrix, scale: float = 1.0) -> Symbol:
-        return self._lookup(table, self.inputs.tokens, sampled=self.sampled, scale=scale)
+        return self.lookup(table, self.inputs.tokens, sampled=self.sampled, scale=scale)
 
     def rotation(self, frequencies: Array, scale: float) -> Symbol:
         out = self.new(2 * len(frequencies), torch.float32, "rows")
@@ -116,7 +118,7 @@ class Recorder:
         """The first half of attention. Returns the rotated queries."""
         q, k, v = self.computed(q), self.computed(k), self.computed(v)
         cache, queries = self.cache.add(layer.store), self.new(q.width, self.dtype, "rows")
-        slots = self.inputs.slots(cache.group)
+        slots, _ = self.inputs.places(layer.store, cache.group)
         self.record(rotate_and_write, q, k, v, rotation, queries, slots=slots, cache=cache, layer=layer)
         return queries, cache
 
@@ -127,6 +129,7 @@ class Recorder:
         layer: AttentionLayer,
         sinks: torch.Tensor | None,
         sparing: Sparing = DENSE,
+        log_weights: torch.Tensor | None = None,
     ) -> Symbol:
         inputs, out = self.inputs, self.new(queries.width, self.dtype, "rows")
         attention = self.shared.attention(layer, sparing)
@@ -137,7 +140,7 @@ class Recorder:
 
         def attend(rows: int, sizes: Sizes | None) -> None:
             counts = sizes.tasks[attention] if sizes else attention.counts_for_graph(rows)
-            launch(counts, words=inputs.words, listing=listing.on_device)
+            launch(counts, words=inputs.words, listing=listing.on_device, log_weights=log_weights)
 
         self.launches.append(Launch(attend, "rows", is_ragged=True))
         return out
@@ -149,25 +152,17 @@ class Recorder:
         experts: Sequence[GatedMlp],
         routing: Routing,
         scale: float,
-        add_to: Value,
+        add_to: Value | None,
         gating: Gating = SILU,
     ) -> Sum:
         x, device, count, top_k = self.narrow(x), self.device, len(experts), routing.top_k
         firsts, downs = [m for expert in experts for m in expert[:2]], [expert.down for expert in experts]
         if not (can_stack(firsts) and can_stack(downs)):
             raise SetupError("A layer's experts are stored in different formats.", "Use --device cpu.")
-        if (size := (count, 1 + len(x.memory))) not in self._routes:
-            self._routes[size] = device.empty(size, torch.int32)
-        routes, inner = self._routes[size], experts[0].gate.outputs
-
-        def pairs(width: int, dtype: torch.dtype = self.dtype) -> Symbol:
-            return self.new(top_k * width, dtype, x.extent)
-
-        chosen, shares = pairs(1, torch.int32), pairs(1, torch.float32)
-        true_rows = self.inputs.num_rows if x.extent == "rows" else self.inputs.num_output_rows
-        route = partial(by_expert.route, routing=routing)
-        self.record(route, router_logits, chosen, shares, routes=routes, true_rows=true_rows)
-        wide, gated, results = pairs(2 * inner), pairs(inner), pairs(x.width)
+        _, shares, routes = self.route(router_logits, routing)
+        inner = experts[0].gate.outputs
+        widths = (2 * inner, inner, x.width)
+        wide, gated, results = (self.new(top_k * width, self.dtype, x.extent) for width in widths)
         multiply = partial(product, device=device, exact=self.exact)
         first, down = stack(device, firsts), stack(device, downs)
 
@@ -180,16 +175,31 @@ class Recorder:
             multiply(gated, results, routes, matrix=down, rows_per_expert=load)
 
         self.record(compute, x, wide, gated, results)
-        mixed = self.new(x.width, torch.float32, x.extent)
+        return self.mix_experts(results, shares, scale, add_to)
+
+    def route(self, logits: Symbol, routing: Routing) -> tuple[Symbol, Symbol, torch.Tensor]:
+        """Each row's experts and their weights, and each expert's rows."""
+        if (size := (logits.width, 1 + len(logits.memory))) not in self._routes:
+            self._routes[size] = self.device.empty(size, torch.int32)
+        chosen, shares = (
+            self.new(routing.top_k, kind, logits.extent) for kind in (torch.int32, torch.float32)
+        )
+        true_rows = self.inputs.num_rows if logits.extent == "rows" else self.inputs.num_output_rows
+        route = partial(by_expert.route, routing=routing)
+        self.record(route, logits, chosen, shares, routes=self._routes[size], true_rows=true_rows)
+        return chosen, shares, self._routes[size]
+
+    def mix_experts(self, results: Symbol, shares: Symbol, scale: float, add_to: Value | None) -> Sum:
+        mixed = self.new(results.width // shares.width, torch.float32, results.extent)
         self.record(by_expert.mix, results, shares, mixed)
-        return Sum((self.computed(add_to), mixed), scale)
+        return Sum((self.computed(add_to) if add_to else None, mixed), scale)
 
     def output_rows(self, x: Value) -> Symbol:
         return self.pool(x, "last")
 
     def embed_places(self, x: Value, positions: Matrix, first_position: int, segments: Matrix) -> Sum:
-        by_segment = self._lookup(segments, self.inputs.segments())
-        by_position = self._lookup(positions, self.inputs.positions, shift=first_position)
+        by_segment = self.lookup(segments, self.inputs.segments())
+        by_position = self.lookup(positions, self.inputs.positions, shift=first_position)
         return Sum((self.computed(x), self.combine(by_segment, by_position, torch.float32)), 1.0)
 
     def bidirectional_attention(self, q: Value, k: Value, v: Value, heads: int, scale: float) -> Symbol:
@@ -253,7 +263,7 @@ class Recorder:
         self.record(by_row.combine, x, out, *([other] if other else []), **how)
         return out
 
-    def _lookup(self, table: Matrix, ids: Column, **how: object) -> Symbol:
+    def lookup(self, table: Matrix, ids: Column, **how: object) -> Symbol:
         out = self.new(table.inputs, torch.float32, "rows")
         self.record(lookup, out, table=table, ids=ids, device=self.device, **how)
         return out

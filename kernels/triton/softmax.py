@@ -13,6 +13,7 @@ import triton.language as tl
 from greenroom.kernels.triton.numerics import Pointer, Scalar, Tile, dot
 
 LOG2_E = tl.constexpr(math.log2(math.e))
+LN_2 = tl.constexpr(math.log(2))
 NO_PEAK = tl.constexpr(-1e30)  # finite, so that two empty parts merge without a NaN
 
 
@@ -48,6 +49,11 @@ def merge(
     new_peak = tl.maximum(peak, later_peak)
     own, other = tl.exp2(peak - new_peak), tl.exp2(later_peak - new_peak)
     return new_peak, weight * own + later_weight * other, sums * own[:, None] + later_sums * other[:, None]
+
+
+@triton.jit
+def log_weight(peak: Tile, weight: Tile) -> Tile:
+    return (peak + tl.log2(weight)) * LN_2
 
 
 @triton.jit

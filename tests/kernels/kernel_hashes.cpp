@@ -205,7 +205,7 @@ void sparse_attention(Sequence& sequence) {
 Entries written(Sequence& sequence, Store::Type type, Tensor x, std::optional<Norm> norm = {},
                 std::optional<Turning> turning = {}) {
   const Store store = sequence.store(type, 16 * x.stride() * sizeof(float));
-  const Entries entries{store, x.width, 1, 20};
+  const Entries entries{store, x.width, 20};
   sequence.run(write_entries_op(x, norm, turning, entries), 0, kRows);
   return entries;
 }

@@ -1,5 +1,6 @@
 // Paged attention, with RoPE and the cache write. Prefill and decode are the same code.
 #include "paged.h"
+#include "parallel.h"
 #include "tiles.h"
 
 namespace greenroom::ISA {
@@ -73,6 +74,12 @@ std::unique_ptr<Op> writing_attention_op(Attended layer, Tensor k, Tensor v, Par
 std::unique_ptr<Op> attention_op(Tensor q, Tensor k, Tensor v, Tensor rotation,
                                  AttentionShape shape, Store cache, Tensor out) {
   return writing_attention_op({q, rotation, shape, cache}, k, v, Part::kAll, out);
+}
+
+std::unique_ptr<Op> stripe_attention_op(Tensor q, Tensor k, Tensor v, Tensor rotation,
+                                        AttentionShape shape, Store cache, Tensor out,
+                                        Tensor log_weights) {
+  return writing_attention_op({q, rotation, shape, cache, log_weights}, k, v, Part::kAll, out);
 }
 
 }  // namespace greenroom::ISA

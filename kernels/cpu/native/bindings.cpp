@@ -61,8 +61,8 @@ class BorrowedInts {
   Py_buffer view_;
 };
 
-// Takes kernels.backend.Span tuples. Returns each output row's token, and scores by row.
-nb::tuple run(Program& program, nb::list from) {
+// From kernels.backend.Span tuples. They are valid while `borrowed` is.
+std::vector<Span> borrow_spans(nb::list from, std::deque<BorrowedInts>& borrowed) {
   static const nb::handle tokens_name = PyUnicode_InternFromString("tokens"),
                           tables_name = PyUnicode_InternFromString("block_tables"),
                           sampler_name = PyUnicode_InternFromString("sampler"),
@@ -70,7 +70,6 @@ nb::tuple run(Program& program, nb::list from) {
                           guesses_name = PyUnicode_InternFromString("num_guesses"),
                           slot_name = PyUnicode_InternFromString("slot"),
                           remembered_name = PyUnicode_InternFromString("first_remembered");
-  std::deque<BorrowedInts> borrowed;
   std::vector<Span> spans;
   for (const nb::handle item : from) {
     const auto fields = nb::cast<nb::tuple>(item);
@@ -92,10 +91,24 @@ nb::tuple run(Program& program, nb::list from) {
     span.first_remembered = nb::cast<int>(sequence.attr(remembered_name));
     spans.push_back(std::move(span));
   }
+  return spans;
+}
+
+void run_part(Program& program, nb::list from, size_t first, size_t end) {
+  std::deque<BorrowedInts> borrowed;
+  std::vector<Span> spans = borrow_spans(from, borrowed);
+  const nb::gil_scoped_release released;
+  program.run_part(std::move(spans), first, end);
+}
+
+// Returns each output row's token, and scores by row.
+nb::tuple run(Program& program, nb::list from, size_t first) {
+  std::deque<BorrowedInts> borrowed;
+  std::vector<Span> spans = borrow_spans(from, borrowed);
   std::vector<Sampled> results;
   {
     const nb::gil_scoped_release released;
-    results = program.run(std::move(spans));
+    results = program.run(std::move(spans), first);
   }
   nb::list tokens;
   nb::dict scores;
@@ -179,7 +192,8 @@ void bind_program(nb::module_& m) {
         self.data = bytes_of<std::byte>(data, self.num_blocks * block_bytes);
         self.block_bytes = block_bytes;
       });
-  nb::class_<Store>(m, "Store").def(nb::init<const CacheMemory*, int, size_t, Store::Type>());
+  nb::class_<Store>(m, "Store")
+      .def(nb::init<const CacheMemory*, int, size_t, Store::Type, int, int>());
   nb::class_<AttentionShape>(m, "AttentionShape")
       .def(nb::init<int, int, int, int, float, std::vector<float>, int, bool, bool>());
   nb::enum_<Activation>(m, "Activation")
@@ -211,16 +225,20 @@ void bind_program(nb::module_& m) {
       .def("linear", recorder(linear_op), "x"_a, "norm"_a.none(), "projections"_a,
            "residual"_a.none(), "scale"_a)
       .def("attention", recorder(attention_op))
-      .def("experts", recorder(experts_op))
+      .def("experts", recorder(experts_op), "x"_a, "router_logits"_a, "experts"_a, "routing"_a,
+           "gating"_a, "residual"_a.none(), "scale"_a, "out"_a)
       .def("embed_places", recorder(embed_places_op))
       .def("layer_norm", record_layer_norm)
       .def("bidirectional_attention", recorder(bidirectional_attention_op))
       .def("pool", recorder(pool_op))
       .def("encode", encode)
       .def("set_logits", &Program::set_logits)
+      .def("size", &Program::size)
+      .def("run_part", run_part)
       .def("run", run);
   bind_draft(m, program);
   bind_latent(m, program);
+  bind_parallel(m, program);
   bind_recurrent(m, program);
   bind_sparse(m, program);
 }

@@ -6,11 +6,13 @@ namespace greenroom::ISA {
 
 void bind_latent(nb::module_& m, nb::class_<Program>& program) {
   using MaybeEntries = std::optional<Entries>;
-  nb::class_<Entries>(m, "Entries").def(nb::init<Store, int, int, int>());
+  nb::class_<Entries>(m, "Entries").def(nb::init<Store, int, int>());
   nb::class_<Turning>(m, "Turning").def(nb::init<Tensor, int, bool>());
   nb::class_<LatentLayer>(m, "LatentLayer")
-      .def(nb::init<int, float, std::vector<float>, MaybeEntries, MaybeEntries, int>(), "heads"_a,
-           "scale"_a, "sinks"_a, "recent"_a.none(), "lasting"_a.none(), "first_key"_a);
+      .def(nb::init<int, float, std::vector<float>, MaybeEntries, MaybeEntries, int,
+                    std::optional<Tensor>>(),
+           "heads"_a, "scale"_a, "sinks"_a, "recent"_a.none(), "lasting"_a.none(), "first_key"_a,
+           "log_weights"_a.none());
   program.def("turn", recorder(turn_op))
       .def("by_head", recorder(by_head_op))
       .def("write_entries", recorder(write_entries_op), "x"_a, "norm"_a.none(), "turning"_a.none(),

@@ -22,7 +22,12 @@ struct Store {
   int group;
   size_t offset;
   Type type;
+  int every = 1, shift = 0;  // as in spec/cache_shape.py
 
+  int entries_before(int position) const {
+    return every == 1 ? position : (position + shift) / every;
+  }
+  bool makes_entry_at(int position) const { return (position + 1 + shift) % every == 0; }
   int block_size() const { return memory->block_size; }
 
   // Its part of a sequence's block `index`.

@@ -12,11 +12,10 @@ namespace greenroom::ISA {
 struct Entries {
   Store store;
   int width;
-  int every;  // tokens to an entry
   int reach;  // of a window
 
   int padded() const { return round_up(width, kLanes); }
-  int complete_at(int position) const { return (position + 1) / every; }
+  int complete_at(int position) const { return store.entries_before(position + 1); }
 
   // `values` is padded, and is overwritten.
   void write(const Span& span, int index, float* values) const {
@@ -45,7 +44,7 @@ struct Entries {
   // Calls f with an entry's channels, and with its scale, which only kInt8 has.
   template <class F>
   INLINE void at(const Span& span, unsigned index, const F& f) const {
-    const unsigned each = store.block_size() / every, slot = index % each;
+    const unsigned each = store.block_size() / store.every, slot = index % each;
     const auto visit = [&]<class T>(T) {
       T* first = store.in_block<T>(span, index / each);
       f(first + slot * padded(), reinterpret_cast<float*>(first + each * padded()) + slot);

@@ -20,6 +20,7 @@ struct LatentLayer {
   std::vector<float> sinks;  // one for each head, or none
   std::optional<Entries> recent, lasting;
   int first_key = 0;
+  std::optional<Tensor> log_weights = {};  // an output, for a stripe
 };
 
 std::unique_ptr<Op> turn_op(Tensor x, int heads, Turning turning, bool backwards, Tensor out);

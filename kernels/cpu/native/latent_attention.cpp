@@ -100,13 +100,13 @@ class LatentAttentionOp : public Op {
     const int first_token = std::min(position, layer_.first_key);
     const int recent =
         layer_.recent ? std::min(position - first_token, layer_.recent->reach) + 1 : 0;
-    const int first = layer_.lasting ? first_token / layer_.lasting->every : 0;
+    const int first = layer_.lasting ? first_token / layer_.lasting->store.every : 0;
     const int lasting = layer_.lasting ? layer_.lasting->complete_at(position) : 0;
     const int count =
         recent + (selection_ ? std::min(lasting, selection_->width) : lasting - first);
     const int length = std::max(kShortestSegment, round_up(ceil_div(count, kMostSegments), kRun));
     const int heads = std::min(kLanes, layer_.heads - head);
-    return {row, head, heads, recent, count, first, length, ceil_div(count, length)};
+    return {row, head, heads, recent, count, first, length, std::max(1, ceil_div(count, length))};
   }
 
   // As [channel][head].
@@ -189,6 +189,13 @@ class LatentAttentionOp : public Op {
       const Floats peak = max(total.peak(), load(sinks));
       const Floats decay = exp_nonpositive(total.peak() - peak);
       factor = decay / fma(total.weight(), decay, exp_nonpositive(load(sinks) - peak));
+    }
+    if (layer_.log_weights) {
+      float peaks[kLanes], weights[kLanes];
+      store(peaks, total.peak());
+      store(weights, total.weight());
+      float* logs = layer_.log_weights->row(unit.row) + unit.first_head;
+      for (int h = 0; h < unit.heads; ++h) logs[h] = peaks[h] + std::log(double(weights[h]));
     }
     float* out = out_.row(unit.row);
     for (int d = 0; d < dim_; ++d) {

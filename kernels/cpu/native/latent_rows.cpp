@@ -68,14 +68,14 @@ std::unique_ptr<Op> write_entries_op(Tensor x, std::optional<Norm> norm,
     entries.store.check_tables(step);
     step.pool.for_each(step.rows.size(), kRowsPerTask, [&](int r) {
       const auto& [span, position] = step.rows[r];
-      if ((position + 1) % entries.every) return;
+      if (!entries.store.makes_entry_at(position)) return;
       thread_local Scratch scratch;
       float* entry = scratch.get<float>(x.stride());
       const int normed = norm ? norm->width : 0;
       if (norm) norm->apply(x.row(r), normed, entry);
       std::copy(x.row(r) + normed, x.row(r + 1), entry + normed);
       if (turning) turning->apply(r, false, entry);
-      entries.write(*span, position / entries.every, entry);
+      entries.write(*span, position / entries.store.every, entry);
     });
   });
 }

@@ -63,8 +63,8 @@ std::unique_ptr<Op> linear_op(Tensor x, std::optional<Norm> norm,
 std::unique_ptr<Op> attention_op(Tensor q, Tensor k, Tensor v, Tensor rotation,
                                  AttentionShape shape, Store cache, Tensor out);
 std::unique_ptr<Op> experts_op(Tensor x, Tensor router_logits, std::vector<Expert> experts,
-                               Routing routing, Gating gating, Tensor residual, float scale,
-                               Tensor out);
+                               Routing routing, Gating gating, std::optional<Tensor> residual,
+                               float scale, Tensor out);
 
 // For encoders, whose spans are whole sequences with one output row each.
 std::unique_ptr<Op> embed_places_op(Tensor x, Matrix positions, int first_position, Matrix segments,

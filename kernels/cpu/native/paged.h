@@ -42,7 +42,7 @@ inline std::pair<int, int> rows_in(const Span& span, Part part) {
 
 template <class T>
 struct Paged : Attended {
-  int dim, padded_dim, heads_per_kv, partial_size;
+  int dim, padded_dim, heads_per_kv, partial_size, pages_per_block;
   size_t values_offset;  // from a page's keys, or 0 if it has no values
 
   explicit Paged(const Attended& layer, bool has_values = true)
@@ -51,12 +51,13 @@ struct Paged : Attended {
         padded_dim(round_up(dim, kLanes)),
         heads_per_kv(shape.heads / shape.kv_heads),
         partial_size(Partial::size(padded_dim)),
+        pages_per_block(cache.block_size() / (kPage * cache.every)),
         values_offset(has_values ? page_length<T>(padded_dim) : 0) {
-    if (cache.block_size() % kPage) throw std::invalid_argument("blocks must hold whole pages");
+    if (cache.block_size() % (kPage * cache.every))
+      throw std::invalid_argument("blocks must hold whole pages");
   }
 
   T* keys_of(const Span& span, int page, int kv_head) const {
-    const int pages_per_block = cache.block_size() / kPage;
     const size_t tile = page % pages_per_block * shape.kv_heads + kv_head;
     return cache.template in_block<T>(span, page / pages_per_block) +
            tile * (page_length<T>(padded_dim) + values_offset);
@@ -75,11 +76,12 @@ struct Paged : Attended {
   }
 
   void write_row(const Row& row, int r, const float* k, const float* v) const {
+    if (!cache.makes_entry_at(row.position)) return;
     thread_local Scratch scratch;
     float* channels = scratch.get<float>(padded_dim);
-    const int lane = row.position % kPage;
+    const int entry = row.position / cache.every, lane = entry % kPage;
     for (int head = 0; head < shape.kv_heads; ++head) {
-      T* keys = keys_of(*row.span, row.position / kPage, head);
+      T* keys = keys_of(*row.span, entry / kPage, head);
       rotate(k + head * dim, r, 1, channels);
       write_token(channels, dim, keys, lane, lane, kPage);
       if (!values_offset) continue;
@@ -95,7 +97,7 @@ struct Paged : Attended {
     return shape.window ? std::max(first, window_end - shape.window) : first;
   }
   int end_visible(const Span& span, int position) const {
-    return shape.sees_ahead ? span.start + span.count : position + 1;
+    return shape.sees_ahead ? span.start + span.count : cache.entries_before(position + 1);
   }
 
   std::vector<Unit> plan(const Step& step, Part part, int most_queries = kQueriesPerUnit) const {
@@ -209,6 +211,10 @@ struct Paged : Attended {
         const float above = shape.sinks[offset_in_row(unit, i) / dim] - total.peak;
         const float decay = exp_nonpositive(-std::fabs(above));
         total.weight += above > 0 ? 1 / decay : decay;
+      }
+      if (log_weights) {
+        log_weights->row(unit.first_row + i / heads_per_kv)[offset_in_row(unit, i) / dim] =
+            total.peak + std::log(double(total.weight));
       }
       const float inverse = 1 / total.weight;
       for (int d = 0; d < dim; ++d) to[d] = total.sums()[d] * inverse;

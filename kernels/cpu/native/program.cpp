@@ -14,10 +14,11 @@ void Program::check(const Span& span) const {
       sampler.prompt_length > known) {
     throw std::out_of_range("a span reaches outside its sequence");
   }
-  if (!logits_.data) {  // nothing is sampled, and ops check the tokens that they read
-    if (span.outputs) throw std::out_of_range("a pass with no logits has no output rows");
-    return;
-  }
+}
+
+// For the sampler. Ops check the tokens that they read.
+void Program::check_ids(const Span& span) const {
+  const Sampler& sampler = *span.sampler;
   uint32_t highest = 0;
   for (const int32_t id : span.tokens) highest = std::max(highest, uint32_t(id));
   for (const int id : sampler.stop_token_ids) highest = std::max(highest, uint32_t(id));
@@ -42,11 +43,26 @@ void Program::lay_out(std::vector<Span> spans) {
   }
 }
 
-std::vector<Sampled> Program::run(std::vector<Span> spans) {
+void Program::run_part(std::vector<Span> spans, size_t first, size_t end) {
   for (const Span& span : spans) check(span);
   const ThreadPool::Awake awake(step_.pool);
   lay_out(std::move(spans));
-  for (const auto& op : ops_) op->run(step_);
+  for (size_t i = first; i < end; ++i) ops_.at(i)->run(step_);
+}
+
+std::vector<Sampled> Program::run(std::vector<Span> spans, size_t first) {
+  for (const Span& span : spans) {
+    check(span);
+    if (logits_.data) check_ids(span);
+    // One that is run in parts leaves its output rows to another process.
+    if (!logits_.data && !first && span.outputs) {
+      throw std::out_of_range("a pass with no logits has no output rows");
+    }
+  }
+  const ThreadPool::Awake awake(step_.pool);
+  lay_out(std::move(spans));
+  for (size_t i = first; i < ops_.size(); ++i) ops_[i]->run(step_);
+  if (!logits_.data) return {};
   std::vector<Sampled> results(step_.output_rows.size());
   const size_t mask_words = (logits_.width + 31) / 32;
   step_.pool.for_each(results.size(), [&](int r) {

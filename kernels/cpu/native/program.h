@@ -14,8 +14,13 @@ class Program {
   void append(std::unique_ptr<Op> op) { ops_.push_back(std::move(op)); }
   void set_logits(Tensor logits) { logits_ = logits; }
 
-  // One result for each output row, in order. Without logits there may be none.
-  std::vector<Sampled> run(std::vector<Span> spans);
+  size_t size() const { return ops_.size(); }
+
+  // Runs some of the ops. A step that leaves for another process is run in such parts.
+  void run_part(std::vector<Span> spans, size_t first, size_t end);
+
+  // Runs the rest, and gives one result for each output row, or none if it has no logits.
+  std::vector<Sampled> run(std::vector<Span> spans, size_t first = 0);
 
   // An encoder's step. Nothing is sampled: the results stay in the last op's tensor.
   void encode(std::vector<Span> spans);
@@ -23,6 +28,7 @@ class Program {
  private:
   void lay_out(std::vector<Span> spans);
   void check(const Span& span) const;
+  void check_ids(const Span& span) const;
 
   std::vector<std::unique_ptr<Op>> ops_;
   Tensor logits_{};

@@ -3,7 +3,7 @@
 #include <cmath>
 #include <stdexcept>
 
-#include "ops.h"
+#include "parallel.h"
 
 namespace greenroom::ISA {
 
@@ -34,6 +34,23 @@ std::unique_ptr<Op> embed_op(Matrix table, float scale, Tensor out) {
       table.format->unpack_row(table, row.span->tokens[row.position], out.row(r));
     });
   });
+}
+
+std::unique_ptr<Op> embed_part_op(Matrix table, int first_token, float scale, Tensor out) {
+  table.multiplier *= scale;
+  return make_op([=](Step& step) {
+    step.pool.for_each(step.rows.size(), [&](int r) {
+      const Row& row = step.rows[r];
+      const uint32_t index = uint32_t(row.span->tokens[row.position]) - first_token;
+      if (index < uint32_t(table.outputs))
+        return table.format->unpack_row(table, index, out.row(r));
+      std::fill_n(out.row(r), out.stride(), 0.0f);
+    });
+  });
+}
+
+std::unique_ptr<Op> clear_op(Tensor x) {
+  return make_op([=](Step& step) { std::fill(x.row(0), x.row(step.num_rows(x)), 0.0f); });
 }
 
 // Each row becomes the cosines of its position's angles, then their sines.

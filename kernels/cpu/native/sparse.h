@@ -16,6 +16,7 @@ struct Attended {
   Tensor q, rotation;
   AttentionShape shape;
   Store cache;
+  std::optional<Tensor> log_weights = {};  // an output, for a stripe
 };
 
 // For each row and KV head: a count, and then that many runs in ascending order.
