@@ -7,12 +7,19 @@ from greenroom.cli.draft_flags import check_draft_flags, check_drafter
 from greenroom.cli.drafter_shares import is_apart
 from greenroom.cli.gateway_flags import access_options, queue_limits, telemetry
 from greenroom.cli.kv_flags import check_kv_flags, check_tiers, tier_options
+from greenroom.cli.parallel_flags import (
+    check_parallel_flags,
+    engine_layouts,
+    fit_to_layouts,
+    with_parallel_hosts,
+)
 from greenroom.cli.routing_flags import check_routing_flags
 from greenroom.cli.served_models import model_flags, served_model
 from greenroom.cli.worker_shares import share_out
 from greenroom.spec.errors import SetupError, suggest
 from greenroom.spec.machine import allowed_cpus, free_memory
 from greenroom.spec.options import Deployment, ServedModel
+from greenroom.spec.parallel import Layout
 from greenroom.spec.topology import MODEL_KINDS, Topology
 
 _RAM_TIER_SHARE = 0.25  # of the free memory. The engines' caches take half
@@ -47,13 +54,17 @@ class DeploymentPlan:
 
     def build(self) -> Deployment:
         topology, models = self.topology, {}
+        layouts: dict[str, Layout] = {}
         for name, flags in self._flags.items():
-            models[name] = model = served_model(flags, _needs_generation(topology, name))
+            model = served_model(flags, _needs_generation(topology, name))
             topology = topology.placing(name, model.checkpoint.task == "generate")
+            topology = with_parallel_hosts(topology, name, flags)
+            models[name] = model = fit_to_layouts(model, topology, name, flags)
+            layouts |= engine_layouts(topology, name, flags)
             _check_drafters(topology, name, model, self._node)
             if model.tiers.any and not topology.serving(name, "offloader"):
                 topology = topology.with_offloader(name, self._node)
-        workers = share_out(topology, models, self._node)
+        workers = share_out(topology, models, self._node, layouts)
         drafters = (name for name in workers if topology.actors[name].kind == "drafter")
         return Deployment(
             topology=topology,
@@ -74,6 +85,7 @@ def settle_flags(models: dict[str, argparse.Namespace], topology: Topology, node
     for name, flags in models.items():
         _check_placement(flags, topology, name, node)
         check_kv_flags(flags)
+        check_parallel_flags(flags, topology, name)
         check_routing_flags(flags, topology, name)
 
 

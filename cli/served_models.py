@@ -18,6 +18,7 @@ from greenroom.cli.kv_flags import (
     session_options,
     tier_options,
 )
+from greenroom.cli.parallel_flags import PARALLEL_FLAGS, add_parallel_arguments
 from greenroom.cli.routing_flags import HANDOFF_FLAGS, add_routing_arguments, routing_options
 from greenroom.spec.block_layout import PAGE_TOKENS
 from greenroom.spec.chat_formats import REASONING_PARSERS, TOOL_PARSERS
@@ -45,6 +46,7 @@ _FOR_GENERATION = (
     *DRAFT_FLAGS,
     *KV_FLAGS,
     *HANDOFF_FLAGS,
+    *PARALLEL_FLAGS,
 )
 _LISTS = ("api_key", "served_model_name", "allowed_origins")  # the flags that take several words
 
@@ -82,6 +84,7 @@ def add_served_model_arguments(parser: argparse.ArgumentParser) -> None:
     add_draft_arguments(parser)
     add_kv_arguments(parser)
     add_routing_arguments(parser)
+    add_parallel_arguments(parser)
 
 
 class _TableParser(argparse.ArgumentParser):

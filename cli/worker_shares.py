@@ -1,5 +1,6 @@
 """Each worker's device, and its share of the cores and memory of a machine that several use."""
 
+import itertools
 from collections import defaultdict
 
 from msgspec.structs import replace
@@ -7,20 +8,31 @@ from msgspec.structs import replace
 from greenroom.cli.drafter_shares import drafter_options, drafter_weight
 from greenroom.spec.machine import allowed_cpus, usable_cores
 from greenroom.spec.options import ServedModel, WorkerOptions, likely_device
+from greenroom.spec.parallel import Layout, Share
 from greenroom.spec.topology import Topology
 
+_COMPUTING_KINDS = ("worker", "rank", "experts")
 
-def share_out(topology: Topology, models: dict[str, ServedModel], node: str) -> dict[str, WorkerOptions]:
-    """For the workers of this node, and its drafters that have a model."""
+
+def share_out(
+    topology: Topology, models: dict[str, ServedModel], node: str, layouts: dict[str, Layout]
+) -> dict[str, WorkerOptions]:
+    """For this node's workers, ranks and expert workers, and its drafters that have a model."""
     runners: dict[str, WorkerOptions] = {}
     claims: dict[str, float] = {}  # on memory for a cache
     for name, model in models.items():
         everywhere = _on_devices(topology, name, model.worker)
-        here = {worker: everywhere[worker] for worker in topology.on_node(node, name, "worker")}
+        has_experts = not topology.serving(name, "experts")
+        for worker in topology.serving(name, "worker"):
+            for number, rank in enumerate(topology.ranks_of(worker)):
+                everywhere[rank] = replace(
+                    everywhere[rank], share=Share(layouts[worker], number, has_experts)
+                )
+        here = {worker: everywhere[worker] for worker in topology.on_node(node, name, *_COMPUTING_KINDS)}
         # Models may well be busy in turn, but one model's engines are there to be busy together.
         runners |= here | _divide_cores(topology, here)
         if model.checkpoint.task == "generate":
-            claims |= dict.fromkeys(here, 1.0)
+            claims |= dict.fromkeys(topology.on_node(node, name, "worker", "rank"), 1.0)
         for drafter in topology.on_node(node, name, "drafter") if model.draft.model else ():
             worker = topology.peer(drafter, "worker")
             runners[drafter] = drafter_options(topology, drafter, model, (everywhere | runners)[worker])
@@ -53,8 +65,9 @@ def _divide_budget(
 def _on_devices(topology: Topology, model: str, options: WorkerOptions) -> dict[str, WorkerOptions]:
     workers = {
         name: replace(options, device=topology.host_of(name).device or options.device)
-        for name in topology.serving(model, "worker")
+        for name in topology.serving(model, *_COMPUTING_KINDS)
     }
+    workers |= _on_further_cards(topology, workers)
     if all(worker.device == "cpu" for worker in workers.values()):
         return workers
     # The flags for a GPU are meant for the model's other engines.
@@ -64,6 +77,29 @@ def _on_devices(topology: Topology, model: str, options: WorkerOptions) -> dict[
         else worker
         for name, worker in workers.items()
     }
+
+
+def _on_further_cards(topology: Topology, workers: dict[str, WorkerOptions]) -> dict[str, WorkerOptions]:
+    """A rank or expert worker whose host names no device takes the first card that its model leaves free."""
+    unplaced = [
+        name
+        for name, worker in workers.items()
+        if topology.actors[name].kind != "worker"
+        and not topology.host_of(name).device
+        and likely_device(worker) != "cpu"
+    ]
+    taken = {
+        (topology.node_of(name), likely_device(own)) for name, own in workers.items() if name not in unplaced
+    }
+    placed = {}
+    for name in unplaced:
+        node, first = topology.node_of(name), int(likely_device(workers[name]).partition(":")[2] or 0)
+        card = next(
+            f"cuda:{index}" for index in itertools.count(first) if (node, f"cuda:{index}") not in taken
+        )
+        taken.add((node, card))
+        placed[name] = replace(workers[name], device=card)
+    return placed
 
 
 def _divide_cores(topology: Topology, workers: dict[str, WorkerOptions]) -> dict[str, WorkerOptions]:

@@ -7,6 +7,7 @@ from greenroom.spec.block_layout import PAGE_TOKENS
 from greenroom.spec.checkpoint import Checkpoint
 from greenroom.spec.head_config import HeadCheckpoint
 from greenroom.spec.machine import may_have_gpu
+from greenroom.spec.parallel import Share
 from greenroom.spec.topology import Topology
 
 QUANTIZATIONS = ("q8_0", "q4_0")
@@ -69,6 +70,7 @@ class WorkerOptions(msgspec.Struct, frozen=True, kw_only=True):
     sparse_budget: int | None = None  # tokens
     sparse_threshold: float | None = None
     hisparse_bytes: int | None = None  # of the host's memory
+    share: Share = Share()
 
 
 def likely_device(worker: WorkerOptions) -> str:

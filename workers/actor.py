@@ -6,7 +6,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from greenroom.kernels.backend import BlockMover
+from greenroom.kv.keys import identity_key
 from greenroom.spec.errors import SetupError
 from greenroom.spec.options import Deployment
 from greenroom.transport.actor import Actor, PeerDown, PeerUp, Runtime
@@ -21,6 +21,7 @@ from greenroom.transport.messages import (
     ProposeFromHead,
     PullBlocks,
     Step,
+    StepResult,
     WorkerReady,
 )
 from greenroom.transport.windows import Windows
@@ -28,9 +29,10 @@ from greenroom.workers.blocks import BlockPort, Moving, marked
 from greenroom.workers.drafting.head_drafter import HeadDrafter
 from greenroom.workers.grammar import Grammar, GrammarError
 from greenroom.workers.grammar_compiler import GrammarCompiler
+from greenroom.workers.parallel.crew import Crew
+from greenroom.workers.parallel.part import Part
 from greenroom.workers.puller import Puller
 from greenroom.workers.runner import OverlappingRunner, Runner
-from greenroom.workers.startup import start_runner
 
 log = logging.getLogger(__name__)
 
@@ -60,19 +62,21 @@ def _wait(runner: OverlappingRunner) -> StepDone:
     return StepDone()
 
 
-def _load(runtime: Runtime, deployment: Deployment) -> Loaded:
+def _load(runtime: Runtime, deployment: Deployment, part: Part) -> Loaded:
     topology, model = deployment.topology, deployment.model_of(runtime.name)
     windows = Windows(deployment, runtime.name)
     windows.check()
-    options = deployment.worker_options(runtime.name)
-    runner, cache = start_runner(model.checkpoint, options, model.batch, draft=model.draft)
+    cache = part.start()
+    runner = part.runner
     head = HeadDrafter(runner, runner.head, model.checkpoint.config.vocab_size) if runner.head else None
     runner.reports_forced_tokens = model.speculative != "off"
     compiler = GrammarCompiler(model.checkpoint)
     losses = Losses(model.tiers.codec, topology.mixed_numerics)
     num_uses = model.tiers.any + topology.has_other_engines(topology.actors[runtime.name].model)
-    if num_uses and isinstance(runner.executor, BlockMover):
-        port = BlockPort(runner.executor, cache, num_uses, windows.node)
+    if num_uses and (mover := part.mover(cache)):
+        port = BlockPort(mover, cache, num_uses, windows.node)
+        if not part.has_peers:
+            port.touch(cache.num_blocks)
         staging = replace(windows.serve(port.staging), losses=losses)
         ready = WorkerReady(marked(cache, losses, staging.layout), staging)
         return Loaded(runner, ready, compiler, head, port, Puller(runtime, port.staging, windows, losses))
@@ -99,16 +103,36 @@ class Worker(Actor):
         self._scheduler = deployment.topology.peer(runtime.name, "scheduler")
         self._deployment = deployment
         self._model: Loaded | None = None
+        self._part = Part(runtime, deployment)
+        self._crew = Crew(runtime, deployment, self._part)
+        self._owes_readiness = False  # to the scheduler
 
     async def start(self) -> None:
-        self.run_job(partial(_load, self.runtime, self._deployment))
+        self.run_job(partial(_load, self.runtime, self._deployment, self._part))
 
     def handle(self, message: object) -> None:
         if isinstance(message, Loaded):
             self._model = message
             self.ready()
         elif self._model:  # which it is by the time that any peer knows of this actor
+            self._crew.handle(message, self._model.ready.cache)
+            if self._part.experts:
+                self._part.experts.handle(message)
             self._serve(self._model, message)
+            if self._owes_readiness:
+                self._announce(self._model.ready)
+
+    def _announce(self, ready: WorkerReady) -> None:
+        """Once the other ranks are connected, and every expert has a worker."""
+        experts, cache = self._part.experts, self._crew.common(ready.cache)
+        if not self._crew.is_connected or (experts and not experts.has_all):
+            return
+        if experts and not cache.numerics.startswith(f"{experts.numerics}/"):  # as on another kind of device
+            cache = replace(cache, numerics=f"{cache.numerics}/experts:{experts.numerics}")
+            if not self._deployment.topology.mixed_numerics:
+                cache = replace(cache, model_key=identity_key(cache.model_key, experts.numerics))
+        self._owes_readiness = False
+        self.send(self._scheduler, replace(ready, cache=cache))
 
     def _serve(self, model: Loaded, message: object) -> None:
         runner = model.runner
@@ -119,7 +143,8 @@ class Worker(Actor):
             case StepDone() if isinstance(runner, OverlappingRunner):
                 self.run_job(runner.finish, reply_to=self._scheduler)
             case Step():
-                self.run_job(partial(runner.run, message), reply_to=self._scheduler)
+                # Other ranks must have a step's tokens before the step that goes on from them.
+                self.run_job(partial(runner.run, message), None if self._part.has_peers else self._scheduler)
             case ProposeFromHead() if model.head:
                 self.run_job(partial(model.head.propose, message), reply_to=self._scheduler)
             case MoveBlocks() if model.port:
@@ -133,17 +158,17 @@ class Worker(Actor):
             case Compiled(number, grammar):
                 runner.grammars[number] = grammar
                 self.send(self._scheduler, GrammarCompiled(number, None))
-            case GrammarCompiled() | BlocksMoved() | BlocksPulled():
+            case StepResult() | GrammarCompiled() | BlocksMoved() | BlocksPulled():
                 self.send(self._scheduler, message)
             case ForgetGrammar(number):
                 # In its turn, since a step that is still queued may admit a sequence that was since aborted.
                 self.run_job(partial(runner.forget_grammar, number))
             case PeerUp(self._scheduler):
-                self.send(self._scheduler, model.ready)
+                self._owes_readiness = True
             case PeerUp(name) if model.puller:
                 model.puller.peer_up(name)
             case PeerDown(name) if model.puller:
                 model.puller.peer_down(name)
 
     def progress(self) -> int | None:
-        return self._model.runner.backend.progress() if self._model else None
+        return self._part.progress() if self._model else None

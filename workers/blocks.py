@@ -75,8 +75,10 @@ class BlockPort:
                 f"Cannot get {format_size(slots * layout.size)} of shared memory: {error.strerror}.",
                 "Free some, or lower --max-num-batched-tokens.",
             ) from None
-        # Untouched memory is ten times slower to fill, and a new server's first act is to fill it.
-        blocks = list(range(min(cache.num_blocks, _TOUCHED_BYTES // layout.size, _MOST_SLOTS)))
+
+    def touch(self, num_blocks: int) -> None:
+        """Untouched memory is ten times slower to fill, and a new server's first act is to fill it."""
+        blocks = list(range(min(num_blocks, _TOUCHED_BYTES // self.staging.info.layout.size, _MOST_SLOTS)))
         for first in range(0, len(blocks), step := self.staging.info.blocks_at_once):
             some = blocks[first : first + step]
             self.move(MoveBlocks(0, some, [0] * len(some), to_cache=True))

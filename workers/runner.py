@@ -4,6 +4,7 @@ import queue
 import time
 from array import array
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import msgspec
@@ -17,6 +18,7 @@ from greenroom.kernels.backend import (
     SequenceState,
     Span,
 )
+from greenroom.spec.sampling import TokenScores
 from greenroom.transport.messages import Admission, Step, StepResult, TableUpdate, verified
 from greenroom.workers.drafting.chain import Guesser
 from greenroom.workers.grammar import Grammar, GrammarError, GrammarState
@@ -44,6 +46,7 @@ class Runner:
     def __init__(self, backend: Backend, executor: Executor, num_cache_groups: int = 1) -> None:
         self.backend = backend
         self.executor = executor
+        self.run_spans: Callable[[list[Span]], tuple[list[int], dict[int, TokenScores]]] = executor.run
         self.grammars: dict[int, Grammar] = {}  # by number
         self.reports_forced_tokens = True
         self.head: Guesser | None = None
@@ -58,9 +61,17 @@ class Runner:
         batch = self._prepare(step, None)
         began = time.perf_counter()
         self._mask(batch)
-        token_ids, scores = self.executor.run(batch.spans)
+        token_ids, scores = self.run_spans(batch.spans)
         idle_s, self._ended = began - self._ended, time.perf_counter()
         return self._settle(batch, Sampled(token_ids, scores, self._ended - began, idle_s))
+
+    def follow(self, step: Step) -> Batch:
+        """For a rank that does not sample. It must `adopt` the result before a step that needs its tokens."""
+        self.run_spans((batch := self._prepare(step, None)).spans)
+        return batch
+
+    def adopt(self, batch: Batch, result: StepResult) -> None:
+        self._settle(batch, Sampled(result.token_ids, {}, 0.0, 0.0))
 
     def forget_grammar(self, number: int) -> None:
         del self.grammars[number]

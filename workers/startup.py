@@ -35,8 +35,11 @@ from greenroom.spec.checkpoint import Checkpoint
 from greenroom.spec.errors import SetupError
 from greenroom.spec.machine import free_memory, usable_cores
 from greenroom.spec.options import CPU_STEP_TOKENS, GPU_STEP_TOKENS, BatchOptions, DraftOptions, WorkerOptions
+from greenroom.spec.parallel import Share
+from greenroom.spec.sharding import layout_numerics, rank_cache_shape
 from greenroom.spec.sparse_plan import SparsePlan, check_hisparse_device, plan_sparsity
 from greenroom.transport.messages import CacheInfo
+from greenroom.workers.experts.lanes import Lanes
 from greenroom.workers.fallback import needs_transformers, start_transformers
 from greenroom.workers.heads.loader import HeadLoader, refuse_head
 from greenroom.workers.loading.loader import Loader
@@ -83,10 +86,13 @@ def start_runner(
         model = MODELS[config.family](config, weights)
         return sparsified(head.attach(model) if head else wrap(model), sparse)
 
-    weight_bytes = loader.weight_bytes + (head.weight_bytes if head else 0)
-    program = _Program(weight_bytes, partial(loader.load, build), head.compile if head else backend.compile)
+    share, layout = options.share, options.share.layout
+    # With several ranks, the collectives would have to take turns too.
+    lanes = Lanes(backend) if not share.has_experts and layout.num_ranks == 1 else None
+    weight_bytes = loader.own_bytes(build) + (head.weight_bytes if head else 0)
+    program = _Program(weight_bytes, partial(loader.load, build), (head or lanes or backend).compile)
     rows = (batch.max_num_batched_tokens, batch.max_output_rows)
-    shape = sparse.shape
+    shape = rank_cache_shape(config, sparse.shape, share)
     capacity = Capacity(
         *rows,
         0,
@@ -104,7 +110,8 @@ def start_runner(
         if sparse.host_stores:
             fit = partial(fit_split_cache, config, options, batch, sparse, free_memory())
         executor, plan = _start_on_device(backend, program, capacity, options, fit)
-        runner: Runner = OverlappingRunner(backend, executor, len(shape.groups))
+        # A step can be queued behind another only where one process has all that both need.
+        runner = (OverlappingRunner if share == Share() else Runner)(backend, executor, len(shape.groups))
     else:
         plan = plan_cache(
             config, options, batch, shape, weight_bytes, free_memory(), head.working_bytes if head else 0
@@ -113,10 +120,12 @@ def start_runner(
         capacity = replace(capacity, num_blocks=plan.num_blocks)
         runner = Runner(backend, program.compile(program.load(), capacity), len(shape.groups))
 
-    numerics = f"{loader.numerics}/kv-{kv_dtype}{sparse.numerics}"
+    if lanes:
+        runner.run_spans = lanes.run
+    numerics = f"{loader.numerics}/kv-{kv_dtype}{sparse.numerics}{layout_numerics(layout, shape)}"
     _log_loaded(loader, began, numerics)
     key = identity_key(loader.digest, config.identity(), checkpoint.quantization, numerics)
-    in_flight = STEPS_IN_FLIGHT if isinstance(runner, OverlappingRunner) else 1
+    in_flight = STEPS_IN_FLIGHT if isinstance(runner, OverlappingRunner) else layout.pipeline
     cache = CacheInfo(
         plan.num_blocks, shape.block_size, kv_dtype, plan.max_model_len, key, rows[0], in_flight
     )
@@ -128,6 +137,7 @@ def start_runner(
         tails=shape.tails,
         has_sparse_answers=bool(sparse.bounds),
         voters=sparse.voters,
+        stages=layout.pipeline,
     )
     if head:
         runner.head, cache = head.head, head.describe(cache)

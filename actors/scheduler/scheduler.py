@@ -20,6 +20,7 @@ from greenroom.kv.keys import BlockKey, scope_key
 from greenroom.spec import clock
 from greenroom.spec.cache_shape import MOST_STATE_GUESSES
 from greenroom.spec.options import MOST_DRAFT_TOKENS, BatchOptions, SessionOptions
+from greenroom.spec.sizes import ceil_div
 from greenroom.transport.messages import (
     Action,
     Admission,
@@ -65,7 +66,7 @@ class Scheduler:
         self.tiers: Tiers | None = None
         self.borrower: Borrower | None = None
         self.tally: dict[str, Any] = defaultdict(int)  # fields of the next EngineStats
-        self.overlaps = cache.steps_in_flight > 1
+        self.overlaps = cache.steps_in_flight > cache.stages  # a step may go on from one in flight
         self._options = options = options.or_step_tokens(cache.default_step_tokens)
         self._block_size = cache.block_size
         self._info = cache
@@ -86,7 +87,7 @@ class Scheduler:
 
     @property
     def busy(self) -> bool:
-        return len(self._in_flight) > self.overlaps or self._has_drafts_in_flight
+        return len(self._in_flight) >= self._info.steps_in_flight or self._has_drafts_in_flight
 
     @property
     def has_steps_in_flight(self) -> bool:
@@ -101,7 +102,13 @@ class Scheduler:
         if self.borrower and (stalled := self.borrower.stalled):
             running = [sequence for sequence in running if sequence not in stalled]
         prompts = any(s.gap > 1 or len(s.tokens) == s.prompt_length for s in running)
-        return [] if prompts or (self._waiting and self._free_slots) else running
+        return [] if prompts or (self._waiting and self._free_slots) else self._micro_batch(running)
+
+    def _micro_batch(self, streams: list[Sequence]) -> list[Sequence]:
+        """Those of the next step. A pipeline has a step in each stage, so each takes a part of them."""
+        if self._info.stages == 1:
+            return streams
+        return [stream for stream in streams if stream.gap][: ceil_div(len(streams), self._info.stages)]
 
     def most_guesses(self, stream: Sequence, wanted: int = MOST_DRAFT_TOKENS) -> int:
         """That its next span could end in, if there are blocks for them."""
@@ -190,7 +197,9 @@ class Scheduler:
         if waiting and not self._free_slots and waiting[0].order[0] < running[-1].order[0]:
             self._preempt(running[-1])
         # A token is set aside for each stream, so that no long prompt can stall it.
-        streams = {s for s in running if s.gap <= 1}
+        decoding = [s for s in running if s.gap <= 1]
+        streams = set(self._micro_batch(decoding))
+        resting = set(decoding) - streams if len(streams) < len(decoding) else set()
         drafts = self._guesses(streams, drafts or {})
         spare_tokens = self._options.max_num_batched_tokens - len(streams)
         spare_rows = self._options.extra_output_rows
@@ -202,10 +211,13 @@ class Scheduler:
                 admitting = self._admit(waiting[0], index)
                 if admitting:
                     streams.discard(running[index])  # it may have been preempted a moment ago
+                    resting.discard(running[index])
             if index >= len(running):
                 break
             sequence = running[index]
             index += 1
+            if sequence in resting:
+                continue
             if sequence in streams:
                 if not sequence.gap and sequence.tokens_left <= 0:
                     continue  # its last token is on the way
@@ -241,7 +253,7 @@ class Scheduler:
             return None
         self._step_number = step.number
         self._in_flight.append(shares)
-        self._has_drafts_in_flight = bool(step.drafts)
+        self._has_drafts_in_flight = self.overlaps and bool(step.drafts)
         return step
 
     def confirm(self, result: StepResult) -> list[Output]:

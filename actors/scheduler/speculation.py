@@ -56,7 +56,7 @@ class Speculation:
 
     def needs_results(self, scheduler: Scheduler) -> bool:
         """Whether the next step should wait for those in flight, so that a round can come between."""
-        if self._pacing.is_resting or not scheduler.has_steps_in_flight:
+        if self._pacing.is_resting or not (scheduler.overlaps and scheduler.has_steps_in_flight):
             return False
         return any(source.is_learned for source in self._free()) and bool(scheduler.streams())
 
@@ -68,7 +68,7 @@ class Speculation:
         is_learned = any(source.is_learned for source in sources)
         if self._pacing.skips(len(streams), is_learned and scheduler.overlaps):
             return
-        if is_learned and scheduler.has_steps_in_flight:
+        if is_learned and scheduler.overlaps and scheduler.has_steps_in_flight:
             return
         self.number += 1
         prices = self._prices(len(streams))

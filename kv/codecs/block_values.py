@@ -39,7 +39,7 @@ class LayerRun:
 
     def read(self, block: bytes | memoryview) -> Array:
         dtype, values = self._layout.dtype, np.empty(self._paged, np.float32)
-        for side, (stored, scales) in zip(values, self._views(block), strict=True):
+        for side, (stored, scales) in zip(values, self.views(block), strict=True):
             if dtype == "bfloat16":
                 np.left_shift(stored, 16, out=side.view(np.uint32), dtype=np.uint32)
             elif dtype == "int8":
@@ -55,7 +55,7 @@ class LayerRun:
         values = values.clip(-_LARGEST[dtype], _LARGEST[dtype], out=values).reshape(self._paged)
         if self.shape[-1] % _CHANNEL_STEP:
             np.frombuffer(block, np.uint8)[self._bytes].fill(0)
-        for side, (stored, scales) in zip(values, self._views(block), strict=True):
+        for side, (stored, scales) in zip(values, self.views(block), strict=True):
             if dtype == "bfloat16":
                 side = side.view(np.uint32)
                 side += 0x8000  # to nearest
@@ -67,7 +67,7 @@ class LayerRun:
             # Converting first is faster than converting while transposing.
             stored[...] = side.astype(stored.dtype, copy=False)
 
-    def _views(self, block: bytes | memoryview) -> list[tuple[Array, Array]]:
+    def views(self, block: bytes | memoryview) -> list[tuple[Array, Array]]:
         """Keys and values in place, each [layer][head][page][token][channel] without the padding.
 
         Beside each are its scales, [layer][head][page][token], which are empty unless the type has any.

@@ -28,10 +28,11 @@ class Engine:
     def compiler(self):
         return GrammarCompiler(self.checkpoint)
 
-    def logits(self, tokens, chunk=100):
+    def logits(self, tokens, chunk=100, reverse=True):
         """The logits at every position, computed `chunk` tokens at a time. It overwrites the cache."""
         sequence, rows = LoneSequence(self.runner, self.cache, tokens), []
-        sequence.state.block_tables[0].reverse()
+        if reverse:
+            sequence.state.block_tables[0].reverse()
         for span in sequence.spans(0, len(tokens), chunk, has_outputs=True):
             count = len(self.runner.executor.run([span])[0])
             rows.append(self.runner.executor.logits(count).copy())

@@ -5,6 +5,7 @@ import os
 import signal
 import textwrap
 from contextlib import contextmanager, suppress
+from functools import partial
 
 from greenroom.actors.topologies import SHIPPED
 
@@ -63,6 +64,22 @@ def read_events(stream):
         *events, last = [line.removeprefix(b"data: ") for line in stream.read().splitlines() if line]
     assert last == b"[DONE]"
     return [json.loads(event) for event in events]
+
+
+def streamed(server, meanwhile=lambda: None):
+    """The scores of each choice of a long stream, during which something happens."""
+    stream = server.open("/v1/completions", body(stream=True, n=6, max_tokens=700, logprobs=20))
+    stream.peek(1)
+    meanwhile()
+    scores = {}
+    for event in read_events(stream):
+        for choice in event["choices"]:
+            scores.setdefault(choice["index"], []).extend(choice["logprobs"]["token_logprobs"])
+    return scores
+
+
+def killing(server, kind):
+    return partial(os.kill, server.actor(kind)["pid"], signal.SIGKILL)
 
 
 @contextmanager

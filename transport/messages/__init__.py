@@ -9,7 +9,9 @@ A request is what a client asks for. It becomes one sequence for each prompt and
 from greenroom.transport.messages.base import *
 from greenroom.transport.messages.drafts import *
 from greenroom.transport.messages.engine import *
+from greenroom.transport.messages.experts import *
 from greenroom.transport.messages.loans import *
+from greenroom.transport.messages.ranks import *
 from greenroom.transport.messages.replies import *
 from greenroom.transport.messages.requests import *
 from greenroom.transport.messages.routing import *

@@ -22,6 +22,7 @@ class CacheInfo(Record, frozen=True):
     voters: int = 0  # a prompt's last tokens, which the worker must compute itself before the answer
     head_guesses: int = 0  # the most that the worker's drafting head makes for a sequence, if it has one
     head_positions: int = 0  # that the head then writes to, from that of the newest token on
+    stages: int = 1  # of a pipeline. Its steps in flight are apart: none may go on from another's token
 
 
 class NixlInfo(Record, frozen=True):

@@ -17,7 +17,7 @@ _EXPERT = re.compile(r"(?<=\.experts\.)\d+")
 
 
 @cache
-def _blank(shape: tuple[int, ...]) -> Dense:
+def blank(shape: tuple[int, ...]) -> Dense:
     return Dense("float32", np.broadcast_to(np.float32(0), shape))
 
 
@@ -63,12 +63,12 @@ class CountingWeights(Weights):
         self._read(name, shape)
         return [None] * len(parts)
 
-    def _place(self, key: str, load: Callable[[], Weight], bias: Array | None = None) -> Matrix:
+    def _load(self, key: str, load: Callable[[], Weight], bias: Array | None) -> Matrix:
         load()
 
     def _read(self, name: str, shape: tuple[int, ...]) -> Weight:
         self._shapes[name] = shape
-        return _blank(shape)
+        return blank(shape)
 
     def _convert(self, weight: Weight) -> Weight:
         return weight

@@ -9,10 +9,12 @@ from greenroom.kernels.backend import Backend, DeviceBackend, Packer
 from greenroom.spec.block_layout import FLOAT_BYTES
 from greenroom.spec.checkpoint import Checkpoint
 from greenroom.spec.options import WorkerOptions
+from greenroom.spec.parallel import Share
 from greenroom.workers.loading.digest import weights_digest
 from greenroom.workers.loading.footprint import footprint
 from greenroom.workers.loading.packed_cache import cache_path, read_cache, write_cache
 from greenroom.workers.loading.sources import open_source
+from greenroom.workers.loading.weighing import weigh
 from greenroom.workers.loading.weights import Weights
 
 log = logging.getLogger(__name__)
@@ -41,14 +43,26 @@ class Loader:
         if on_gpu:
             self.numerics += f"/{self.activation_dtype}"
 
+    def own_bytes(self, build: Callable[[Weights], object]) -> int:
+        """This rank's part of `weight_bytes`."""
+        if self._options.share == Share():
+            return self.weight_bytes
+        own, whole = (weigh(self._source, share, build).sizes for share in (self._options.share, Share()))
+        return self.weight_bytes * sum(own.values()) // sum(whole.values())
+
     def load(self, build: Callable[[Weights], Model]) -> Model:
         options, backend = self._options, self._backend
         path, kept = None, None
         if options.weight_cache != "off" and isinstance(backend, Packer):
-            path = cache_path(self._checkpoint, backend.layout, options.dtype, options.quantization)
+            share = [] if options.share == Share() else [options.share]
+            path = cache_path(self._checkpoint, backend.layout, options.dtype, options.quantization, *share)
             if kept := read_cache(path, mapped=options.weight_cache == "map"):
                 log.info("Using the packed weights in %s", path)
-        packed, self.digest = kept or ({}, weights_digest(self._checkpoint, self._threads))
+        # Only rank 0 names blocks, so no other reads the whole checkpoint.
+        packed, self.digest = kept or (
+            {},
+            b"" if options.share.rank else weights_digest(self._checkpoint, self._threads),
+        )
         model = build(Weights(self._source, self._backend, options, packed))
         if path and not kept:  # behind the first requests, which need not wait for a disk
             arguments = (path, packed, self.digest, options.weight_cache_bytes)

@@ -1,17 +1,22 @@
 """What a model asks for its parameters: by their Hugging Face names, with the shapes it expects."""
 
+import copy
+import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import numpy as np
 
 from greenroom.kernels.backend import Backend, Packer
-from greenroom.kernels.ops import Matrix, Vector
+from greenroom.kernels.ops import GatedMlp, Matrix, Vector
 from greenroom.kernels.weights import GROUP, Array, Dense, Packed, Weight
 from greenroom.spec.errors import SetupError
 from greenroom.spec.options import WorkerOptions
+from greenroom.spec.parallel import Share
+from greenroom.spec.sizes import ceil_div
+from greenroom.workers.loading.shares import Cut, ExpertReader, ExpertsElsewhere, Summand, VocabularyPart
 
 
 class TensorSource(Protocol):
@@ -28,12 +33,26 @@ def stored_name(source: TensorSource, name: str) -> str:
     return next((each for each in names if each in source), name)
 
 
+def layer_number(name: str) -> int:
+    return int(re.findall(r"layers\.(\d+)", name)[0])
+
+
 class Weights:
-    """`packed` may hold matrices from an earlier start, and gains those that are packed now."""
+    """`packed` may hold matrices from an earlier start, and gains those that are packed now.
+
+    Without it, a matrix lasts only while it is used.
+
+    A block that tensor-parallel ranks can divide reads its first matrices `by_outputs` and its last
+    `by_inputs`. Any other is whole on every rank.
+    """
+
+    share = Share()
+    _cut: Cut | None = None
 
     def __init__(
-        self, source: TensorSource, backend: Backend, options: WorkerOptions, packed: dict[str, Packed]
+        self, source: TensorSource, backend: Backend, options: WorkerOptions, packed: dict[str, Packed] | None
     ) -> None:
+        self.share = options.share
         self._source = source
         self._backend = backend
         self._packer = backend if isinstance(backend, Packer) else None
@@ -44,6 +63,43 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return stored_name(self._source, name) in self._source
 
+    def by_outputs(self, count: int, size: int = 1) -> Self:
+        """Matrices from this view have the rank's part of `count` runs of `size` outputs, such as heads."""
+        return self._cutting(count, size, of_inputs=False)
+
+    def by_inputs(self, count: int, size: int) -> Self:
+        return self._cutting(count, size, of_inputs=True)
+
+    def for_mlp(self, inner: int) -> tuple[Self, Self]:
+        """Both views, in whole groups, so that each rank quantises the weights as one worker would."""
+        count = ceil_div(inner, GROUP)
+        if count < self.share.layout.tensor:
+            return self, self
+        return self.by_outputs(count, GROUP), self.by_inputs(count, GROUP)
+
+    def undivided(self) -> Self:
+        whole = copy.copy(self)
+        whole.share = Share()
+        return whole
+
+    def _cutting(self, count: int, size: int, of_inputs: bool) -> Self:
+        if self.share.layout.tensor == 1:
+            return self
+        view, part = copy.copy(self), self.share.part(count)
+        view._cut = Cut(slice(part.start * size, part.stop * size), of_inputs)
+        return view
+
+    def vocabulary(self, layer: str, tokens: int, width: int) -> Matrix:
+        matrix = self.by_outputs(tokens).matrix(layer, tokens, width)
+        return matrix if self.share.layout.tensor == 1 else VocabularyPart(matrix)
+
+    def experts(self, block: str, count: int, read: ExpertReader) -> Sequence[GatedMlp]:
+        if self.share.has_experts:
+            return read(self, range(count))
+        elsewhere = ExpertsElsewhere()
+        elsewhere.layer = layer_number(block)
+        return elsewhere
+
     def array(self, name: str, shape: tuple[int, ...]) -> Array:
         """In 32-bit floats, for a model to rearrange and give to `as_vector` or `derived`."""
         return self._read(name, shape).to_float32()
@@ -52,7 +108,7 @@ class Weights:
         return self._backend.vector(np.ascontiguousarray(values, np.float32).reshape(-1))
 
     def vector(self, name: str, size: int, offset: float = 0.0) -> Vector:
-        values = self.array(name, (size,))
+        values = self.array(name, (size,))[self._cut.own if self._cut else ...]
         return self.as_vector(values + offset if offset else values)
 
     def constant(self, value: float, size: int) -> Vector:
@@ -65,7 +121,9 @@ class Weights:
         offsets = self._read(f"{layer}.bias", (outputs,)).to_float32() if bias else None
         if exact:
             return self.exact_matrix(name, outputs, inputs, offsets)
-        return self._place(name, lambda: self._convert(self._read(name, (outputs, inputs))), offsets)
+        return self._place(
+            name, lambda: self._convert(self._own(self._read(name, (outputs, inputs)))), offsets
+        )
 
     def exact_matrix(self, name: str, outputs: int, inputs: int, bias: Array | None = None) -> Matrix:
         """A matrix that is never quantised, for small ones that decide much, as a router does."""
@@ -78,7 +136,7 @@ class Weights:
         stack = cache(lambda: self._read(name, shape))
 
         def load(index: Any) -> Weight:
-            return self._convert(stack().select(index))
+            return self._convert(self._own(stack().select(index)))
 
         return [
             self._place(f"{name}[{index}]", partial(load, index), None if bias is None else bias[index])
@@ -98,8 +156,16 @@ class Weights:
 
         return [self._place(f"{name}:{label}", partial(load, make)) for label, make in parts.items()]
 
+    def _own(self, weight: Weight) -> Weight:
+        return self._cut.matrix(weight) if self._cut else weight
+
     def _place(self, key: str, load: Callable[[], Weight], bias: Array | None = None) -> Matrix:
-        if self._packer is None:
+        cut = self._cut
+        matrix = self._load(key, load, cut.bias(bias) if cut and bias is not None else bias)
+        return Summand(matrix) if cut and cut.of_inputs else matrix
+
+    def _load(self, key: str, load: Callable[[], Weight], bias: Array | None) -> Matrix:
+        if self._packer is None or self._packed is None:
             return self._backend.matrix(load(), bias)
         if key not in self._packed:
             self._packed[key] = self._packer.pack(load())

@@ -8,8 +8,10 @@ from greenroom.kernels.weights import Array
 from greenroom.spec.errors import SetupError
 from greenroom.spec.families.deepseek_v4 import DeepseekV4Details
 from greenroom.spec.model_config import ModelConfig
+from greenroom.spec.sharding import stage_layers
 from greenroom.workers.loading.weights import Weights
 from greenroom.workers.models.compressed import CompressedAttention, Rotations
+from greenroom.workers.models.ends import read_ends, stage
 from greenroom.workers.models.llama import RmsNorm
 from greenroom.workers.models.rope import rope_frequencies
 from greenroom.workers.models.shared_experts import ExpertsAndShared
@@ -77,20 +79,24 @@ class Layer:
 class DeepseekV4:
     def __init__(self, config: ModelConfig, weights: Weights) -> None:
         self.details = details = config.details_as(DeepseekV4Details)
-        shape = (config.vocab_size, config.hidden_size)
-        self.embedding = weights.matrix("model.embed_tokens", *shape)
-        self.layers = [Layer(config, weights, index, details) for index in range(config.num_hidden_layers)]
+        self.share, self.width = weights.share, details.hc_mult * config.hidden_size
+        self.embedding, self.head = read_ends(config, weights)
+        self.layers = [Layer(config, weights, index, details) for index in stage_layers(config, self.share)]
         self.for_head = Reader(config, weights, details, "model.hc_head.hc_", "model.norm", writes=False)
-        self.head = self.embedding if config.tie_word_embeddings else weights.matrix("lm_head", *shape)
         self.near_rope = rope_frequencies(config)
         self.far_rope = rope_frequencies(config, rope=details.compress_rope)
 
     def __call__(self, ops: Ops) -> Tensor:
-        streams = ops.latent.repeat(ops.embed(self.embedding), self.details.hc_mult)
+        if self.share.is_first_stage:
+            streams = ops.latent.repeat(ops.embed(self.embedding), self.details.hc_mult)
+        else:
+            streams = stage(ops).receive(self.width)
         rotations, far = {0: Rotations(ops.rotation(*self.near_rope))}, ops.rotation(*self.far_rope)
         for size in sorted(set(self.details.group_sizes) - {0}):
             rotations[size] = Rotations(far, ops.latent.group_rotation(*self.far_rope, size))
         for layer in self.layers:
             streams = layer(ops, streams, rotations[layer.attention.group_size])
+        if not self.share.is_last_stage:
+            return stage(ops).send(streams)
         x, _ = self.for_head(ops, ops.output_rows(streams))
         return ops.linear(x, self.head)

@@ -1,5 +1,8 @@
 """Mixtral, Qwen3-MoE and GraniteMoE: Llama with routed experts in place of the MLP."""
 
+from collections.abc import Sequence
+from functools import partial
+
 from greenroom.kernels.ops import GatedMlp, Ops, Routing, Tensor
 from greenroom.spec.model_config import ModelConfig
 from greenroom.workers.loading.weights import Weights
@@ -21,26 +24,36 @@ _STACKED = (
 def read_mlp(
     weights: Weights, name: str, hidden: int, inner: int, bias: bool = False, parts: Names = _SEPARATE[0]
 ) -> GatedMlp:
-    gate, up, down = parts
+    (gate, up, down), (widening, narrowing) = parts, weights.for_mlp(inner)
     return GatedMlp(
-        weights.matrix(f"{name}.{gate}", inner, hidden, bias=bias),
-        weights.matrix(f"{name}.{up}", inner, hidden, bias=bias),
-        weights.matrix(f"{name}.{down}", hidden, inner, bias=bias),
+        widening.matrix(f"{name}.{gate}", inner, hidden, bias=bias),
+        widening.matrix(f"{name}.{up}", inner, hidden, bias=bias),
+        narrowing.matrix(f"{name}.{down}", hidden, inner, bias=bias),
     )
 
 
-def read_experts(weights: Weights, block: str, count: int, hidden: int, inner: int) -> list[GatedMlp]:
+def read_experts(
+    weights: Weights, block: str, count: int, hidden: int, inner: int, bias: bool = False
+) -> Sequence[GatedMlp]:
+    return weights.experts(block, count, partial(_read_some, block, (count, hidden, inner), bias))
+
+
+def _read_some(
+    block: str, shape: tuple[int, int, int], bias: bool, weights: Weights, wanted: Sequence[int]
+) -> list[GatedMlp]:
+    count, hidden, inner = shape
     stacked = next((names for names in _STACKED if f"{block}.{names[0]}" in weights), None)
-    if stacked is None:
+    if stacked is None or bias:
         parts = _SEPARATE[f"{block}.experts.0.w1.weight" in weights]
-        return [read_mlp(weights, f"{block}.experts.{i}", hidden, inner, parts=parts) for i in range(count)]
+        return [read_mlp(weights, f"{block}.experts.{i}", hidden, inner, bias, parts) for i in wanted]
     gate, up, down = (f"{block}.{name}" for name in stacked)
     height = 2 * inner if gate == up else inner  # in a shared stack, the gate's rows come first
+    widening, narrowing = weights.for_mlp(inner)
     gates, ups = (
-        weights.slices(name, (count, height, hidden), [(expert, rows) for expert in range(count)])
+        widening.slices(name, (count, height, hidden), [(expert, rows) for expert in wanted])
         for name, rows in ((gate, slice(inner)), (up, slice(-inner, None)))
     )
-    return list(map(GatedMlp, gates, ups, weights.slices(down, (count, hidden, inner), list(range(count)))))
+    return list(map(GatedMlp, gates, ups, narrowing.slices(down, (count, hidden, inner), list(wanted))))
 
 
 class Experts:

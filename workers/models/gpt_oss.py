@@ -6,7 +6,7 @@ from greenroom.kernels.ops import Gating, Ops, Routing, Tensor
 from greenroom.spec.families.sliding import GptOssDetails
 from greenroom.spec.model_config import ModelConfig
 from greenroom.workers.loading.weights import Weights
-from greenroom.workers.models.experts import read_mlp
+from greenroom.workers.models.experts import read_experts
 from greenroom.workers.models.llama import Attention, Llama, RmsNorm
 
 
@@ -16,10 +16,7 @@ class ClampedExperts:
         details = config.details_as(GptOssDetails)
         self.norm = RmsNorm(config, weights, f"{layer}.post_attention_layernorm")
         self.router = weights.matrix(f"{layer}.mlp.router", count, hidden, bias=True, exact=True)
-        self.experts = [
-            read_mlp(weights, f"{layer}.mlp.experts.{expert}", hidden, config.expert_size, bias=True)
-            for expert in range(count)
-        ]
+        self.experts = read_experts(weights, f"{layer}.mlp", count, hidden, config.expert_size, bias=True)
         self.routing = Routing(config.num_experts_per_tok)
         self.gating = Gating(slope=details.swiglu_alpha, limit=details.swiglu_limit, shift=1.0)
 

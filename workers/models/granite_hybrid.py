@@ -42,10 +42,11 @@ class SharedMlp:
         layer, hidden = f"model.layers.{index}", config.hidden_size
         name, inner = f"{layer}.shared_mlp", config.details_as(Hybrid).shared_size
         self.norm = RmsNorm(config, weights, f"{layer}.post_attention_layernorm")
-        self.gate, self.up = weights.slices(
+        widening, narrowing = weights.for_mlp(inner)
+        self.gate, self.up = widening.slices(
             f"{name}.input_linear.weight", (2 * inner, hidden), _runs(inner, inner)
         )
-        self.down = weights.matrix(f"{name}.output_linear", hidden, inner)
+        self.down = narrowing.matrix(f"{name}.output_linear", hidden, inner)
         self.routed = Experts(config, weights, index) if config.num_local_experts else None
         self.residual_scale = config.residual_multiplier
 

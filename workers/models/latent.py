@@ -30,7 +30,8 @@ class LatentAttention:
         )
         rank, own, bias = shape.kv_lora_rank, shape.qk_nope_head_dim, config.qkv_bias
         self.shape, self.store = shape, shape.store(index)
-        self.layer = LatentLayer(heads, config.attention_multiplier, self.store)
+        own_heads = weights.share.part(heads)
+        self.layer = LatentLayer(len(own_heads), config.attention_multiplier, self.store)
         self.norm = RmsNorm(config, weights, f"model.layers.{index}.input_layernorm")
         self.down = [weights.matrix(f"{name}.kv_a_proj_with_mqa", self.store.width, hidden, bias=bias)]
         self.latent_norm = PartNorm(weights.vector(f"{name}.kv_a_layernorm.weight", rank), _LATENT_EPSILON)
@@ -39,18 +40,18 @@ class LatentAttention:
             self.query_norm = weights.vector(f"{name}.q_a_layernorm.weight", shape.q_lora_rank)
 
         # Each head's query has a part for the head's own key, and then one for the shared key.
-        rows = np.arange(heads * shape.key_size).reshape(heads, -1)
+        rows = np.arange(heads * shape.key_size).reshape(heads, -1)[own_heads]
         self.own_query, self.shared_query = weights.slices(
             f"{name}.q_b_proj.weight" if shape.q_lora_rank else f"{name}.q_proj.weight",
-            (rows.size, shape.q_lora_rank or hidden),
+            (heads * shape.key_size, shape.q_lora_rank or hidden),
             [rows[:, :own].flatten(), rows[:, own:].flatten()],
         )
         up, each = f"{name}.kv_b_proj.weight", own + shape.v_head_dim
-        size, starts = (heads * each, rank), range(0, heads * each, each)
+        size, starts = (heads * each, rank), [head * each for head in own_heads]
         transposed = {f"keys {start}": _transposed(slice(start, start + own)) for start in starts}
         self.keys = weights.derived(up, size, transposed)
         self.values = weights.slices(up, size, [slice(start + own, start + each) for start in starts])
-        self.output = weights.matrix(
+        self.output = weights.by_inputs(heads, shape.v_head_dim).matrix(
             f"{name}.o_proj", hidden, heads * shape.v_head_dim, bias=config.output_bias
         )
 

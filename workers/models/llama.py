@@ -5,7 +5,9 @@ from typing import Any
 
 from greenroom.kernels.ops import AttentionLayer, Ops, Tensor
 from greenroom.spec.model_config import ModelConfig
+from greenroom.spec.sharding import stage_layers
 from greenroom.workers.loading.weights import Weights
+from greenroom.workers.models.ends import read_ends, stage
 from greenroom.workers.models.rope import rope_frequencies
 
 Block = Callable[[Ops, Tensor], Tensor]
@@ -27,19 +29,24 @@ class Attention:
     ) -> None:
         heads, kv_heads, dim = config.num_attention_heads, config.num_key_value_heads, config.head_dim
         name, hidden = f"model.layers.{index}.self_attn", config.hidden_size
+        own_heads, own_kv_heads = (len(weights.share.part(count)) for count in (heads, kv_heads))
         self.layer = AttentionLayer(
-            index, heads, kv_heads, dim, config.attention_multiplier, config.windows[index]
+            index, own_heads, own_kv_heads, dim, config.attention_multiplier, config.windows[index]
         )
         self.norm = RmsNorm(config, weights, f"model.layers.{index}.input_layernorm")
         self.qkv = [
-            weights.matrix(f"{name}.{part}_proj", count * dim, inputs or hidden, bias=config.qkv_bias)
+            weights.by_outputs(count, dim).matrix(
+                f"{name}.{part}_proj", count * dim, inputs or hidden, bias=config.qkv_bias
+            )
             for part, count in (("q", heads), ("k", kv_heads), ("v", kv_heads))
         ]
         self.head_norms = [
             RmsNorm(config, weights, f"{name}.{part}_norm", dim) for part in "qk" if config.qk_norm
         ]
-        self.sinks = weights.vector(f"{name}.sinks", heads) if sinks else None
-        self.output = weights.matrix(f"{name}.o_proj", hidden, heads * dim, bias=config.output_bias)
+        self.sinks = weights.by_outputs(heads).vector(f"{name}.sinks", heads) if sinks else None
+        self.output = weights.by_inputs(heads, dim).matrix(
+            f"{name}.o_proj", hidden, heads * dim, bias=config.output_bias
+        )
         self.residual_scale = config.residual_multiplier
 
     def __call__(self, ops: Ops, x: Tensor, rotation: Tensor) -> Tensor:
@@ -59,9 +66,10 @@ class Mlp:
         layer = f"model.layers.{index}"
         hidden, inner, bias = config.hidden_size, config.intermediate_size, config.mlp_bias
         self.norm = RmsNorm(config, weights, f"{layer}.post_attention_layernorm")
-        self.gate = weights.matrix(f"{layer}.mlp.gate_proj", inner, hidden, bias=bias)
-        self.up = weights.matrix(f"{layer}.mlp.up_proj", inner, hidden, bias=bias)
-        self.down = weights.matrix(f"{layer}.mlp.down_proj", hidden, inner, bias=bias)
+        widening, narrowing = weights.for_mlp(inner)
+        self.gate = widening.matrix(f"{layer}.mlp.gate_proj", inner, hidden, bias=bias)
+        self.up = widening.matrix(f"{layer}.mlp.up_proj", inner, hidden, bias=bias)
+        self.down = narrowing.matrix(f"{layer}.mlp.down_proj", hidden, inner, bias=bias)
         self.residual_scale = config.residual_multiplier
 
     def __call__(self, ops: Ops, x: Tensor) -> Tensor:
@@ -80,14 +88,13 @@ class Llama:
         attention: Callable[[ModelConfig, Weights, int], Mixer] = Attention,
     ) -> None:
         self.config = config
-        shape = (config.vocab_size, config.hidden_size)
-        self.embedding = weights.matrix("model.embed_tokens", *shape)
+        self.share = weights.share
+        self.embedding, self.head = read_ends(config, weights)
         self.layers = [
             (attention(config, weights, index), feed_forward(config, weights, index))
-            for index in range(config.num_hidden_layers)
+            for index in stage_layers(config, self.share)
         ]
         self.norm = RmsNorm(config, weights, "model.norm")
-        self.head = self.embedding if config.tie_word_embeddings else weights.matrix("lm_head", *shape)
         self.rope = rope_frequencies(config)
 
     def __call__(self, ops: Ops) -> Tensor:
@@ -99,15 +106,21 @@ class Llama:
 
     def tapped(self, ops: Ops, taps: Sequence[int]) -> tuple[Tensor, list[Tensor]]:
         """The logits, and all rows of the hidden state after each of these numbers of layers."""
-        x, shared = ops.embed(self.embedding, self.config.embedding_multiplier), self.shared(ops)
-        states, last = {}, len(self.layers)
+        if self.share.is_first_stage:
+            x = ops.embed(self.embedding, self.config.embedding_multiplier)
+        else:
+            x = stage(ops).receive(self.config.hidden_size)
+        shared, states, last = self.shared(ops), {}, len(self.layers)
         for index, (attention, feed_forward) in enumerate(self.layers):
             if index in taps:
                 states[index] = x
             x = attention(ops, x, shared)
-            if index + 1 == last and last not in taps:
+            if index + 1 == last and last not in taps and self.share.is_last_stage:
                 x = ops.output_rows(x)  # the other rows have now left all their keys and values
             x = feed_forward(ops, x)
+        if not self.share.is_last_stage:
+            stage(ops).send(x)
+            return None, []
         if last in taps:
             states[last], x = x, ops.output_rows(x)
         logits = ops.linear(self.norm(ops, x), self.head, 1 / self.config.logits_scaling)

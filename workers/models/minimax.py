@@ -1,5 +1,7 @@
 """MiniMax M3: Llama's blocks, in which a small indexer picks the runs of tokens that attention reads."""
 
+from collections.abc import Sequence
+
 from greenroom.kernels.ops import GatedMlp, Gating, Ops, Routing, Tensor
 from greenroom.kernels.sparse_ops import Indexer
 from greenroom.spec.families.minimax import MiniMaxDetails
@@ -12,7 +14,7 @@ from greenroom.workers.models.llama import Attention, Llama, RmsNorm
 
 class IndexedAttention(Attention):
     def __init__(self, config: ModelConfig, weights: Weights, index: int) -> None:
-        super().__init__(config, weights, index)
+        super().__init__(config, weights.undivided(), index)  # the indexer chooses for all heads
         own, name = config.details_as(MiniMaxDetails), f"model.layers.{index}.self_attn"
         name += ".index_" if f"{name}.index_q_proj.weight" in weights else ".indexer."
         dim = own.index_head_dim
@@ -36,8 +38,9 @@ class IndexedAttention(Attention):
 def _read_mlp(weights: Weights, name: str, hidden: int, inner: int) -> GatedMlp:
     if (both := f"{name}.gate_up_proj.weight") not in weights:
         return read_mlp(weights, name, hidden, inner)
-    gate, up = weights.slices(both, (2 * inner, hidden), [slice(inner), slice(inner, None)])
-    return GatedMlp(gate, up, weights.matrix(f"{name}.down_proj", hidden, inner))
+    widening, narrowing = weights.for_mlp(inner)
+    gate, up = widening.slices(both, (2 * inner, hidden), [slice(inner), slice(inner, None)])
+    return GatedMlp(gate, up, narrowing.matrix(f"{name}.down_proj", hidden, inner))
 
 
 class FeedForward:
@@ -47,7 +50,7 @@ class FeedForward:
         own, layer, hidden = config.details_as(MiniMaxDetails), f"model.layers.{index}", config.hidden_size
         self.norm = RmsNorm(config, weights, f"{layer}.post_attention_layernorm")
         self.gating = Gating(own.swiglu_alpha, limit=own.swiglu_limit, shift=1.0)
-        self.experts: list[GatedMlp] = []
+        self.experts: Sequence[GatedMlp] | None = None
         if index in config.dense_layers:
             self.mlp = _read_mlp(weights, f"{layer}.mlp", hidden, config.intermediate_size)
             return
@@ -64,7 +67,7 @@ class FeedForward:
     def __call__(self, ops: Ops, x: Tensor) -> Tensor:
         normed = self.norm(ops, x)
         x = ops.linear(ops.swiglu(normed, self.mlp.gate, self.mlp.up, self.gating), self.mlp.down, add_to=x)
-        if not self.experts:
+        if self.experts is None:
             return x
         router_logits = ops.linear(normed, self.router)
         return ops.experts(normed, router_logits, self.experts, self.routing, self.scale, x, self.gating)

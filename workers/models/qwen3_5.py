@@ -56,12 +56,14 @@ class GatedAttention:
     def __init__(self, config: ModelConfig, weights: Weights, index: int) -> None:
         heads, kv_heads, dim = config.num_attention_heads, config.num_key_value_heads, config.head_dim
         name, hidden = f"model.layers.{index}.self_attn", config.hidden_size
-        self.layer = AttentionLayer(index, heads, kv_heads, dim, config.attention_multiplier)
+        own_heads, own_kv_heads = (len(weights.share.part(count)) for count in (heads, kv_heads))
+        self.layer = AttentionLayer(index, own_heads, own_kv_heads, dim, config.attention_multiplier)
         self.norm = RmsNorm(config, weights, f"model.layers.{index}.input_layernorm")
-        self.inputs = _unweave(weights, f"{name}.q_proj", hidden, heads, [dim], [dim])
-        self.inputs += [weights.matrix(f"{name}.{part}_proj", kv_heads * dim, hidden) for part in "kv"]
+        self.inputs = _unweave(weights.by_outputs(heads, dim), f"{name}.q_proj", hidden, heads, [dim], [dim])
+        by_kv_head = weights.by_outputs(kv_heads, dim)
+        self.inputs += [by_kv_head.matrix(f"{name}.{part}_proj", kv_heads * dim, hidden) for part in "kv"]
         self.q_norm, self.k_norm = (RmsNorm(config, weights, f"{name}.{part}_norm", dim) for part in "qk")
-        self.output = weights.matrix(f"{name}.o_proj", hidden, heads * dim)
+        self.output = weights.by_inputs(heads, dim).matrix(f"{name}.o_proj", hidden, heads * dim)
 
     def __call__(self, ops: Ops, x: Tensor, rotation: Tensor) -> Tensor:
         q, gate, k, v = ops.linears(self.norm(ops, x), self.inputs)

@@ -1,0 +1,1 @@
+"""Places a model's experts on its expert workers."""

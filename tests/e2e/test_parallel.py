@@ -1,0 +1,84 @@
+"""Engines of several ranks, in real processes."""
+
+import random
+
+import psutil
+import pytest
+
+from greenroom.transport.curve import write_link_key
+from support.checkpoints import VOCAB_SIZE
+from support.server import Node, Server, free_addresses, wait_until
+from support.serving import answer, frozen, killing, streamed, supervised
+
+SMALL = ("--kv-cache-size", "32MB", "--threads", 1, "--dtype", "float32")
+PROMPT = random.Random(0).choices(range(20, VOCAB_SIZE), k=200)
+LONG = {"prompt": PROMPT, "n": 3, "max_tokens": 40}
+SCHEMA = {
+    "structured_outputs": {"regex": "(yes|no) because [a-z ]{20}"},
+    "ignore_eos": False,
+    "max_tokens": 40,
+}
+
+
+@pytest.fixture(scope="module")
+def plain(tiny):
+    with Server(tiny, *SMALL) as server:
+        return {
+            "long": answer(server, **LONG),
+            "grammar": answer(server, **SCHEMA),
+            "stream": streamed(server),
+        }
+
+
+def logprobs(choices):
+    return [score for choice in choices for score in choice["logprobs"]["token_logprobs"]]
+
+
+def test_a_pipeline_keeps_every_bit_when_a_rank_dies_or_freezes(tiny, plain, tmp_path):
+    flags = (*supervised(tmp_path, "default", hang_timeout_s=3), "--pipeline-parallel-size", 2)
+    with Server(tiny, *flags, *SMALL) as server:
+        assert answer(server, **LONG) == plain["long"]
+        assert answer(server, **SCHEMA) == plain["grammar"]
+        for row in server.actors():
+            sockets = psutil.Process(row["pid"]).net_connections("tcp")
+            assert {each.laddr.ip for each in sockets} <= {"127.0.0.1", "::ffff:127.0.0.1"}
+
+        assert streamed(server, killing(server, "rank")) == plain["stream"]
+        assert server.actor("worker")["restarts"] == 1 and server.metric("greenroom:replays_total") > 0
+
+        with frozen(server.actor("rank")["pid"]):
+            assert answer(server, **LONG) == plain["long"]
+        assert "Host engine.rank1 made no progress" in server.log() and "Traceback" not in server.log()
+
+
+def test_prefill_and_decode_engines_have_different_layouts(tiny, plain, tmp_path):
+    (file := tmp_path / "topology.toml").write_text("""
+        mixed_numerics = true
+        [engines]
+        long = { role = "prefill", pipeline_parallel_size = 2 }
+        short = { role = "decode", decode_context_parallel_size = 2 }
+    """)
+    with Server(tiny, "--topology", file, "--disaggregate", "always", *SMALL) as server:
+        server.wait_engines(2)
+        choices = answer(server, **LONG)
+        assert [choice["text"] for choice in choices] == [choice["text"] for choice in plain["long"]]
+        assert logprobs(choices) == pytest.approx(logprobs(plain["long"]), abs=1e-3)
+        assert server.metric("greenroom:transferred_tokens_total") == 192
+
+
+def test_ranks_on_two_nodes_restart_together(tiny, plain, tmp_path):
+    write_link_key(key := tmp_path / "key")
+    one, other = free_addresses(2)
+    (file := tmp_path / "topology.toml").write_text(f"""
+        nodes = {{ a = {{ address = "{one}" }}, b = {{ address = "{other}" }} }}
+        hosts = {{ front = {{ node = "a" }}, late = {{ node = "a" }}, early = {{ node = "b" }} }}
+        engines.big = {{ host = "late", pipeline_parallel_size = 2, rank_hosts = ["early"] }}
+        [actors]
+        gateway = {{ host = "front" }}
+        tokenizer = {{ host = "front" }}
+        router = {{ host = "front" }}
+    """)
+    with Node(file, "a", key, tiny, *SMALL) as server, Node(file, "b", key, tiny, *SMALL):
+        server.wait_healthy()
+        assert streamed(server, killing(server, "worker")) == plain["stream"]
+        wait_until(lambda: server.actor("rank")["restarts"] == 1)

@@ -1,0 +1,1 @@
+"""Experts in workers of their own, and the calls that attention makes to them."""

@@ -1,0 +1,25 @@
+"""Tells the supervisor that a worker which waits for another process is not the one that hangs."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class Patience:
+    """The other process has a watchdog of its own, and every wait in here has a deadline."""
+
+    def __init__(self) -> None:
+        self._is_waiting = False
+        self._count = 0
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        self._is_waiting = True
+        try:
+            yield
+        finally:
+            self._is_waiting = False
+            self._count += 1
+
+    def progress(self) -> int:
+        self._count += self._is_waiting
+        return self._count
