@@ -5,7 +5,7 @@ import argparse
 from greenroom.actors.topologies import find_topology
 from greenroom.cli.draft_flags import check_draft_flags, check_drafter
 from greenroom.cli.drafter_shares import is_apart
-from greenroom.cli.gateway_flags import access_options, queue_limits, telemetry
+from greenroom.cli.gateway_flags import access_options, queue_limits, telemetry, with_api_servers
 from greenroom.cli.kv_flags import check_kv_flags, check_tiers, tier_options
 from greenroom.cli.parallel_flags import (
     check_parallel_flags,
@@ -36,15 +36,16 @@ class DeploymentPlan:
         topology: Topology | None = None,
     ) -> None:
         """`topology` stands in for the file's, where a launcher has divided that among nodes."""
-        self.topology = topology = topology or find_topology(arguments.topology)
+        topology = topology or find_topology(arguments.topology)
         _check_node(topology, node)
+        self.topology = topology = with_api_servers(topology, arguments, node)
         _check_cores(topology, node)
         self._node = node
         self._link_key_file = link_key_file
         self._flags = {
             name: flags
             for name, flags in model_flags(arguments, topology).items()
-            if topology.node_of(topology.gateway) == node or topology.on_node(node, name, *MODEL_KINDS)
+            if topology.gateways_on(node) or topology.on_node(node, name, *MODEL_KINDS)
         }
         settle_flags(self._flags, topology, node)
         for flags in self._flags.values():
