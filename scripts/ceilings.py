@@ -28,7 +28,7 @@ def main() -> None:
     add = (of_router := parts.add_parser("router")).add_argument
     add("--engines", type=integer(2, 4096), nargs="+", default=[2, 64, 1024], metavar="N")
     add = (of_gateway := parts.add_parser("gateway")).add_argument
-    add("--gateways", type=integer(1, 16), nargs="+", default=[1], metavar="N")
+    add("--gateways", type=integer(1, 16), nargs="+", default=[1, 2], metavar="N")
     add("--tokenizer", default=SMOL, metavar="MODEL", help="whose tokenizer is used (default: %(default)s)")
     for part, default in ((of_router, 2.0), (of_gateway, 8.0)):
         part.add_argument(

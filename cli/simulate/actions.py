@@ -1,31 +1,39 @@
 """`greenroom simulate run` and `search`: from their flags to what they print and write."""
 
 import argparse
+import dataclasses
 from typing import Any, get_args
 
 import msgspec
 from msgspec.structs import replace
 
-from greenroom.actors.topologies import find_topology
 from greenroom.cli.bench.files import mooncake_requests
 from greenroom.cli.flags import flag_name
 from greenroom.cli.results import show, write_json
 from greenroom.cli.simulate import report
 from greenroom.cli.simulate.costs import Costs, load_costs
+from greenroom.cli.simulate.fleets import fleet_of_counts, fleet_of_topology
 from greenroom.cli.simulate.search import Counts, Search, Verdict
-from greenroom.cli.simulate.simulation import Scenario, numbered, simulate
+from greenroom.cli.simulate.simulation import Scenario, simulate
 from greenroom.cli.simulate.trace import arrivals
 from greenroom.spec.errors import SetupError
 from greenroom.spec.options import BatchOptions, RoutingOptions
-from greenroom.spec.topology import EngineSpec, Role
+from greenroom.spec.topology import Role, Topology
 
 
 def run(arguments: argparse.Namespace) -> None:
-    engines = _engines(arguments)
-    _check_flags(arguments, len(engines) > 1, any(engine.role != "both" for engine in engines.values()))
+    fleet = _fleet(arguments)
+    roles = [engine.role for engine in fleet.engines.values()]
+    _check_flags(arguments, len(roles) > 1, set(roles) != {"both"})
     scenario = _scenario(arguments)
+    if arguments.start_time is not None:
+        if not fleet.planner:
+            raise SetupError(
+                "--start-time is for the planner's engines.", "Give a range, such as --both 1..8."
+            )
+        scenario = dataclasses.replace(scenario, start_s=arguments.start_time)
     show(report.heading(scenario))
-    summary = simulate(scenario, engines)
+    summary = simulate(scenario, fleet)
     show(report.render(summary))
     _write(arguments, scenario, summary)
 
@@ -36,7 +44,7 @@ def search(arguments: argparse.Namespace) -> None:
     show(report.heading(scenario) + "\n")
 
     def attempt(counts: Counts) -> Verdict:
-        tried[report.pools(counts)] = summary = simulate(scenario, numbered(counts), gives_up=True)
+        tried[report.pools(counts)] = summary = simulate(scenario, fleet_of_counts(counts), gives_up=True)
         show(f"{report.pools(counts):<30}{report.verdict(summary)}")
         return Verdict(not summary["missed"], all(pool["unused"] for pool in summary["engines"].values()))
 
@@ -61,24 +69,16 @@ def search(arguments: argparse.Namespace) -> None:
         )
 
 
-def _engines(arguments: argparse.Namespace) -> dict[str, EngineSpec]:
-    counts: Counts = {role: count for role in get_args(Role) if (count := getattr(arguments, role))}
+def _fleet(arguments: argparse.Namespace) -> Topology:
+    ranges: dict[Role, tuple[int, int]] = {
+        role: given for role in get_args(Role) if (given := getattr(arguments, role))
+    }
     if arguments.topology is None:
-        return numbered(counts or {"both": 1})
-    if counts:
-        raise SetupError(f"--topology and --{next(iter(counts))} both give the engines.", "Leave one out.")
-    topology = find_topology(arguments.topology)
-    schedulers = [name for name, actor in topology.actors.items() if actor.kind == "scheduler"]
-    models = {topology.actors[name].model for name in schedulers} | topology.models.keys()
-    if len(models) != 1 or (topology.nodes and not schedulers):
-        raise SetupError(
-            f"The topology {arguments.topology} has {'several models' if len(models) > 1 else 'no engine'}.",
-            "Simulate one model's engines, which --both, --prefill and --decode can also give.",
-        )
-    engines = dict(map(topology.engine_of, schedulers))
-    # One cost file describes them all, whatever their hosts and ranks.
-    plain = {name: EngineSpec(each.role, link_cost_ms=each.link_cost_ms) for name, each in engines.items()}
-    return plain or numbered({"both": 1})
+        least, most = ({role: given[end] for role, given in ranges.items()} for end in (0, 1))
+        return fleet_of_counts(least or {"both": 1}, most)
+    if ranges:
+        raise SetupError(f"--topology and --{next(iter(ranges))} both give the engines.", "Leave one out.")
+    return fleet_of_topology(arguments.topology)
 
 
 def _check_flags(arguments: argparse.Namespace, has_several: bool, has_roles: bool) -> None:

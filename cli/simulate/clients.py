@@ -33,7 +33,6 @@ class Clients:
         self, world: World, router: str, load: list[Arrival], front: Front, targets: Targets, gives_up: bool
     ) -> None:
         self.ttfts, self.itls = array("d"), array("d")
-        self.ttft_times, self.itl_times = array("f"), array("f")  # when each of those ended
         self.tally: Counter[str] = Counter()
         self._world = world
         self._router = router
@@ -79,13 +78,11 @@ class Clients:
             waited_s, heard_at[number] = now - heard_at[number], now
             if output.admitted:
                 self.ttfts.append(waited_s)
-                self.ttft_times.append(now)
                 self._spare_ttfts -= waited_s > self._targets.ttft_s
                 tally["prompt_tokens"] += self._load[number].prompt_tokens
                 tally["cached_tokens"] += output.admitted.cached_tokens
             else:
                 self.itls.append(waited_s)
-                self.itl_times.append(now)
                 self._spare_itls -= waited_s > self._targets.itl_s
             if output.finish_reason:
                 tally["completed"] += 1

@@ -19,6 +19,12 @@ MOST_ENGINES = 4096
 _positive = number(lambda value: 1e-6 <= value <= 1e6, "from 0.000001 to 1000000")
 
 
+def _range(text: str) -> tuple[int, int]:
+    first, dots, last = text.partition("..")
+    least = integer(1, MOST_ENGINES)(first)
+    return least, integer(least, MOST_ENGINES)(last) if dots else least
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(dest="action", required=True, metavar="ACTION", prog=parser.prog)
 
@@ -37,7 +43,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = own.add_argument_group("engines (default: one that does both)").add_argument
     add("--topology", metavar="NAME|FILE", help=f"{', '.join(SHIPPED)}, or a TOML file")
     for role in ("both", "prefill", "decode"):
-        add(f"--{role}", type=integer(1, MOST_ENGINES), metavar="N", help=f"how many have the role {role}")
+        add(
+            f"--{role}",
+            type=_range,
+            metavar="N[..M]",
+            help=f"with the role {role}; the planner may go up to M",
+        )
+    add("--start-time", type=seconds, metavar="SECONDS", help="of an engine that it adds (default: 60)")
     _add_scenario_arguments(own)
 
     own = action(

@@ -3,11 +3,12 @@
 from array import array
 from typing import Any, get_args
 
+import msgspec
 import numpy as np
 
 from greenroom.cli.bench.report import PERCENTILES
 from greenroom.cli.simulate.clients import Clients, Targets
-from greenroom.cli.simulate.cluster import Life
+from greenroom.cli.simulate.cluster import Cluster, Life
 from greenroom.spec.topology import Role
 
 _COUNTS = (
@@ -22,11 +23,11 @@ _COUNTS = (
 )
 
 
-def summarize(clients: Clients, lives: list[Life], targets: Targets, duration_s: float) -> dict[str, Any]:
+def summarize(clients: Clients, cluster: Cluster, targets: Targets, duration_s: float) -> dict[str, Any]:
     counts = {name: clients.tally[name] for name in _COUNTS}
     output_tokens = len(clients.ttfts) + len(clients.itls)
     latencies = {"ttft": (clients.ttfts, targets.ttft_s), "itl": (clients.itls, targets.itl_s)}
-    by_role = {role: [life for life in lives if life.role == role] for role in get_args(Role)}
+    by_role = {role: [life for life in cluster.lives if life.role == role] for role in get_args(Role)}
     return counts | {
         "is_whole": clients.is_done,
         "missed": clients.missed,
@@ -41,6 +42,7 @@ def summarize(clients: Clients, lives: list[Life], targets: Targets, duration_s:
             for name, (values, target_s) in latencies.items()
         },
         "engines": {role: _pool(some, duration_s) for role, some in by_role.items() if some},
+        "timeline": [{"at_s": at, **msgspec.structs.asdict(row)} for at, row in cluster.timeline],
     }
 
 
@@ -56,6 +58,6 @@ def _pool(lives: list[Life], duration_s: float) -> dict[str, float]:
     engine_s = sum((life.ended or duration_s) - life.began for life in lives)
     return {
         "count": round(engine_s / duration_s, 2),  # the mean, if the planner changed it
-        "busy": min(1.0, sum(life.worker.busy_s for life in lives) / engine_s) if engine_s else 0.0,
-        "unused": sum(not life.worker.busy_s for life in lives),
+        "busy": min(1.0, sum(life.busy_s for life in lives) / engine_s) if engine_s else 0.0,
+        "unused": sum(not life.busy_s for life in lives),
     }

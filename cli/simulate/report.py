@@ -6,6 +6,7 @@ from typing import Any
 from greenroom.cli.simulate.simulation import Scenario
 from greenroom.spec.topology import Role
 
+_SIZES = ("serving", "starting", "draining")
 _SOURCES = {"measured": "measured", "estimate": "an estimate, not a measurement"}
 
 
@@ -47,4 +48,24 @@ def render(summary: dict[str, Any]) -> str:
         for name, row in rows.items():
             cells = "".join(f"{value:>11,.1f}" for value in row.values())
             lines.append(f"{name.upper():<10}{cells}{summary['within_target'][name]:>11.1%}")
+    if summary["timeline"]:
+        lines += ["", *_timeline(summary["timeline"])]
     return "\n".join([*lines, "", f"In simulation, this fleet {verdict(summary)}."])
+
+
+def _timeline(rows: list[dict[str, Any]]) -> list[str]:
+    """Each pool's first and last review, and those at which it had changed."""
+    lines = [
+        "The planner's reviews, with the 90th percentiles that it saw. The counts above are means.",
+        f"{'s':>7}  {'pool':<8}" + "".join(f"{name:>9}" for name in (*_SIZES, "TTFT ms", "ITL ms")),
+    ]
+    before: dict[str, dict[str, Any]] = {}
+    for row in rows:
+        old, before[row["role"]] = before.get(row["role"], {}), row
+        if row["at_s"] == rows[-1]["at_s"] or any(row[name] != old.get(name) for name in _SIZES):
+            cells = [row[name] for name in _SIZES]
+            cells += ["" if row[name] is None else f"{1000 * row[name]:,.0f}" for name in ("ttft_s", "itl_s")]
+            has_decided = any(row[name] != old.get(name, 0) for name in ("added", "removed"))
+            line = f"{row['at_s']:>7,g}  {row['role']:<8}" + "".join(f"{cell:>9}" for cell in cells)
+            lines.append(f"{line}  {row['last_change'] if has_decided else ''}".rstrip())
+    return lines

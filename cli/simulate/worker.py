@@ -1,9 +1,7 @@
 """The one simulated part of an engine. It answers as a worker would, after the time that one would take."""
 
-from functools import partial
-
 from greenroom.cli.simulate.costs import Costs, Shape
-from greenroom.cli.simulate.world import World
+from greenroom.cli.simulate.world import Handler, World
 from greenroom.spec.block_layout import BlockLayout, LayerLayout
 from greenroom.transport.messages import (
     BlocksMoved,
@@ -41,14 +39,14 @@ class SimulatedWorker:
     """`machine` lists the workers that share one, this among them. With `hosts_front`, so does the front."""
 
     def __init__(
-        self, world: World, scheduler: str, costs: Costs, machine: list["SimulatedWorker"], hosts_front: bool
+        self, world: World, answer: Handler, costs: Costs, machine: list["SimulatedWorker"], hosts_front: bool
     ) -> None:
         self.machine = machine
         self.busy_s = 0.0
         self.free_at = -1.0  # when the device will have done all that it was given
         self._link_free_at = 0.0
         self._world = world
-        self._answer = partial(world.send, scheduler)
+        self._answer = answer
         self._costs = costs
         self._hosts_front = hosts_front
 

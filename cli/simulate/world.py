@@ -50,7 +50,7 @@ class SimulatedRuntime:
 
     def post(self, message: object, delay_s: float = 0.0) -> None:
         if delay_s:
-            self._world.at(self._world.now + delay_s, self._ring, message)
+            self._world.at(self._world.now + delay_s, self.deliver, message)
         else:
             self.send(self.name, message)
 
@@ -70,6 +70,6 @@ class SimulatedRuntime:
     def listener(self) -> socket.socket:
         raise OSError("a simulation has no port")
 
-    def _ring(self, message: object) -> None:
+    def deliver(self, message: object) -> None:
         if self.is_up:
             self.send(self.name, message)

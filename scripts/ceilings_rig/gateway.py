@@ -24,8 +24,8 @@ from greenroom.spec.machine import allowed_cpus
 CLIENTS, PROMPT_WORDS = 64, 100
 ANSWERS = (1, 256)
 TITLE = (
-    f"The gateway, tokenizer and router under {CLIENTS} streaming chats, with prompts of {PROMPT_WORDS} words.\n"
-    "They have the first core. The engine and the client share the last."
+    f"The gateway, tokenizer and router under {CLIENTS} streaming chats of {PROMPT_WORDS} words.\n"
+    "The engine and the client share the last core. One gateway has the first, and several may use any."
 )
 _WIDTH = 32
 _FRONT_KINDS = ("gateway", "tokenizer", "router")
@@ -65,10 +65,14 @@ def write_model(folder: Path, source: str) -> None:
 
 
 def topology(gateways: int) -> str:
+    """With more than one gateway, the front may use any core."""
     first, last = min(allowed_cpus()), max(allowed_cpus())
-    lines = [f"hosts.front.cores = [{first}]", f"hosts.engine.cores = [{last}]"]
+    lines = [f"hosts.front = {{ {f'cores = [{first}]' if gateways == 1 else ''} }}"]
+    lines += [f"hosts.engine.cores = [{last}]"]
     lines += [f'actors.{kind}.host = "front"' for kind in _FRONT_KINDS]
     lines += [f'actors.{kind}.host = "engine"' for kind in ("scheduler", "worker")]
+    for name in (f"api{number}" for number in range(2, gateways + 1)):
+        lines += [f"hosts.{name} = {{}}", f'actors.{name} = {{ kind = "gateway", host = "{name}" }}']
     return "\n".join(lines) + "\n"
 
 

@@ -8,8 +8,8 @@ from collections.abc import Iterable
 import msgspec
 
 from greenroom.actors.router.actor import Router
-from greenroom.cli.simulate.cluster import ROUTER, TOKENIZER, deployment
-from greenroom.cli.simulate.simulation import numbered
+from greenroom.cli.simulate.cluster import deployment
+from greenroom.cli.simulate.fleets import ROUTER, TOKENIZER, fleet_of_counts
 from greenroom.cli.simulate.world import SimulatedRuntime, World
 from greenroom.kv.events import DEVICE
 from greenroom.kv.feed import hints
@@ -52,9 +52,10 @@ class Rig(World):
         self._ids = itertools.count()
         self._random = random.Random(0)
         self._prefixes = [self._tokens() for _ in range(PREFIXES)]
-        engines = {f"{name}.scheduler": (name, spec.role) for name, spec in numbered(counts).items()}
+        fleet = fleet_of_counts(counts)
+        engines = {f"{name}.scheduler": (name, spec.role) for name, spec in fleet.engines.items()}
         self._event_numbers = {scheduler: itertools.count() for scheduler in engines}
-        plan = deployment(numbered(counts), BatchOptions(), RoutingOptions())
+        plan = deployment(fleet, BatchOptions(), RoutingOptions())
         self._router = Router(SimulatedRuntime(self, ROUTER), plan)
         for peer in (TOKENIZER, *engines):
             self._router.handle(PeerUp(peer))

@@ -14,5 +14,5 @@ def test_the_router_passes_on_every_token_that_is_counted(counts, caplog):
 
 
 def test_the_gateway_streams_whole_answers(smol):
-    rows = gateway.measure(str(smol), [1], 0.1)
+    rows = gateway.measure(str(smol), [2], 0.1)
     assert [row["Tokens/s"] / row["Requests/s"] for row in rows] == pytest.approx(gateway.ANSWERS)

@@ -13,8 +13,9 @@ from msgspec.structs import replace
 from greenroom.cli.main import main
 from greenroom.cli.simulate import simulation
 from greenroom.cli.simulate.costs import Cache, load_costs
+from greenroom.cli.simulate.fleets import fleet_of_counts
 from greenroom.cli.simulate.search import Search, Verdict
-from greenroom.cli.simulate.simulation import Scenario, numbered
+from greenroom.cli.simulate.simulation import Scenario
 from greenroom.cli.simulate.trace import Arrival
 from greenroom.spec.options import BatchOptions, RoutingOptions
 
@@ -130,7 +131,9 @@ def test_every_token_comes_however_tight_the_cache(data):
     scenario = Scenario(
         load, costs, BatchOptions(), RoutingOptions(ttft_target_s=0.02, itl_target_s=0.01), 80
     )
-    engines = numbered(data.draw(st.sampled_from([{"both": 1}, {"both": 2}, {"prefill": 1, "decode": 2}])))
+    engines = fleet_of_counts(
+        data.draw(st.sampled_from([{"both": 1}, {"both": 2}, {"prefill": 1, "decode": 2}]))
+    )
     result = simulation.simulate(scenario, engines)
     assert result["output_tokens"] == sum(each.max_tokens for each in load)
     assert result == simulation.simulate(scenario, engines)
@@ -142,6 +145,27 @@ def test_a_small_cache_preempts(simulate):
     assert (
         simulate(requests)["preemptions"] == 0 < simulate(requests, "--kv-cache-size", "40kB")["preemptions"]
     )
+
+
+@pytest.mark.parametrize("from_file", [False, True])
+def test_the_planner_follows_a_load_step_up_and_down(simulate, tmp_path, capsys, from_file):
+    """For a minute and a half, the prompts need two and a half engines."""
+    requests = [(at, 1000, 2) for at in (*range(0, 600, 10), *(100 + 0.4 * i for i in range(225)))]
+    (file := tmp_path / "pool.toml").write_text(
+        "engines.a = { replicas = 2, min_replicas = 1, max_replicas = 6 }\nplanner.interval_s = 5"
+    )
+    engines = ("--topology", file) if from_file else ("--both", "1..6")
+    result = simulate(requests, *engines, "--start-time", 15, "--ttft-target", 5)
+    assert (result["completed"], result["failed"]) == (len(requests), 0)
+    rows = result["timeline"]
+    assert (rows[0]["at_s"], rows[0]["serving"]) == ((5, 2) if from_file else (10, 1))
+    ordered = next(row for row in rows if row["starting"])
+    joined = next(row for row in rows if row["serving"] > ordered["serving"])
+    assert ordered["at_s"] > 100 and 15 <= joined["at_s"] - ordered["at_s"] <= 20
+    assert max(row["serving"] for row in rows) >= 3 and rows[-1]["serving"] == 1
+    held = sum(row["serving"] + row["starting"] + row["draining"] for row in rows) / len(rows)
+    assert result["engines"]["both"]["count"] == pytest.approx(held, rel=0.05)
+    assert "Draining" in capsys.readouterr().out
 
 
 def test_the_search_finds_a_fleet_that_holds_where_one_engine_fewer_does_not(simulate):
@@ -177,6 +201,7 @@ def test_the_search_is_exact_when_each_pool_has_its_own_need(prefill, decode, mo
         ([(0, 10, 1)], ["--decode", 2, "--no-enable-prefix-caching"], "need prefix caching"),
         ([(0, 10, 1)], ["--routing", "round-robin"], "needs several engines"),
         ([(0, 10, 1)], ["--both", 2, "--disaggregate", "never"], "needs prefill or decode"),
+        ([(0, 10, 1)], ["--start-time", 5], "for the planner's engines"),
         ([(0, 10, 1)], ["--kv-cache-size", "1"], "no room"),
         ([(0, 10, 1)], ["--costs", "llama-8b"], "Did you mean 'llama-8b-h100'"),
     ],
