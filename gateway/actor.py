@@ -10,6 +10,7 @@ from greenroom.gateway.access import Access
 from greenroom.gateway.dialects import DIALECTS
 from greenroom.gateway.engines import Engines
 from greenroom.gateway.exchange import Exchanges
+from greenroom.gateway.experts import Experts
 from greenroom.gateway.metrics import Metrics
 from greenroom.gateway.models import LOADING, Model
 from greenroom.gateway.openapi import openapi_route
@@ -29,6 +30,7 @@ from greenroom.transport.messages import (
     Drain,
     Drained,
     EngineRows,
+    ExpertRows,
     Failed,
     GatewayAnswer,
     ModelStatus,
@@ -72,10 +74,14 @@ class Gateway(Actor):
         service = Service(list(self._models.values()), self._exchanges, peers)
         routers = {topology.serving(name, "router")[0]: m.names[0] for name, m in self._models.items()}
         engines = Engines(routers, self._questions)
+        balancers = {
+            m: each for name, m in self._models.items() for each in topology.serving(name, "balancer")
+        }
+        experts = Experts(service.models, balancers, self._questions)
         scrapes = Scrapes(metrics, engines, peers, on_port)
         self._operations = Operations(deployment, service.models, scrapes, access, peers)
         routes = [route for dialect in DIALECTS for route in dialect(service)]
-        routes += [*self._operations.routes(), *engines.routes()]
+        routes += [*self._operations.routes(), *engines.routes(), *experts.routes()]
         self._server = Server([*routes, openapi_route(routes)], access, deployment.telemetry)
         self._draining = False
         self._opening: asyncio.Task[None] | None = None
@@ -100,7 +106,7 @@ class Gateway(Actor):
                 self._exchanges.fail(message)
             case ModelStatus():
                 self._set_status(message)
-            case EngineRows() | GatewayAnswer():
+            case EngineRows() | ExpertRows() | GatewayAnswer():
                 self._questions.deliver(message)
             case AskGateway():
                 self._peers.answer(message)

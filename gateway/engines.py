@@ -64,8 +64,9 @@ class Engines:
         self, router: str, engine: str | None, drain: bool, timeout_s: float | None
     ) -> EngineRows | None:
         question = partial(AskEngines, engine=engine, drain=drain, gateway=self._questions.gateway)
+        answer: asyncio.Future[EngineRows | None] = self._questions.ask(router, question)
         try:
-            return await asyncio.wait_for(self._questions.ask(router, question), timeout_s)
+            return await asyncio.wait_for(answer, timeout_s)
         except TimeoutError:
             return None
 

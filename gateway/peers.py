@@ -51,7 +51,7 @@ class Peers:
     async def call(
         self, gateway: str, function: Callable[[*Arguments], Result], *arguments: *Arguments
     ) -> Result: ...
-    async def call(self, gateway: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    async def call(self, gateway: str, function: Callable[[*Arguments], Any], *arguments: *Arguments) -> Any:
         """Raises the function's `RequestError`, or one with status 503 if that gateway is down."""
         if gateway == self.name:
             result = function(*arguments)

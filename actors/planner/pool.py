@@ -58,6 +58,7 @@ class Pool:
             self._grow(phases, decision.size - size, decision.reason)
         elif decision.size < size:
             self._shrink(phases, size - decision.size, decision.reason)
+        self._stop_drained(phases, report)
         self.retired = [member.name for phase in _RETIRED for member in phases[phase]]
         return PoolRow(
             goal.role,
@@ -82,8 +83,7 @@ class Pool:
         if host.state == "standby" and member.order != "start":
             member.order = member.starting_since = None
             return "unusable" if not member.hosts else "off" if now >= member.rests_until else "resting"
-        if member.order == "drain" and state not in ("serving", "draining"):
-            log.info("The engine %r has drained, and is being stopped.", member.name)
+        if member.order == "drain" and state in ("down", "standby", "refused"):
             member.order = "stop"
         if member.order in ("drain", "stop"):
             return "draining" if member.order == "drain" else "stopping"
@@ -128,6 +128,14 @@ class Pool:
         _move(phases, chosen, "serving", "draining")
         self._removed += len(chosen)
         self._note("Draining", chosen, reason)
+
+    def _stop_drained(self, phases: dict[Phase, list[Member]], report: LoadReport) -> None:
+        """After the decision, which may have wanted them back."""
+        drained = [each for each in phases["draining"] if report.engines[each.name][1] == "drained"]
+        for member in drained:
+            log.info("The engine %r has drained, and is being stopped.", member.name)
+            member.order = "stop"
+        _move(phases, drained, "draining", "stopping")
 
     def _note(self, verb: str, members: list[Member], reason: str) -> None:
         if members:

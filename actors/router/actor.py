@@ -179,7 +179,8 @@ class Router(Actor):
 
     def _relay(self, engine: Engine, message: Outputs) -> None:
         self._fleet.heard(engine, message.stats)
-        outputs, now, gap_s = [], clock.now(), 0.0
+        now, gap_s = clock.now(), 0.0
+        outputs: list[Output] = []
         elsewhere: dict[str, list[Output]] = {}  # for the other gateways' tokenizers
         for output in message.outputs:
             if route := engine.routes.get(output.sequence_id):
