@@ -5,6 +5,7 @@ import contextlib
 import errno
 import resource
 import socket
+from collections.abc import Callable, Coroutine
 from pathlib import Path
 
 import uvloop
@@ -27,9 +28,15 @@ USAGE = "[MODEL] [options]"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_argument(parser, optional=True)
     meaning = f"{', '.join(SHIPPED)}, or a TOML file"
-    add_server_arguments(parser).add_argument(
-        "--topology", default="default", metavar="NAME|FILE", help=meaning
+    add = add_server_arguments(parser).add_argument
+    add("--topology", default="default", metavar="NAME|FILE", help=meaning)
+    add(
+        "--launcher",
+        choices=("local", "ray"),
+        default="local",
+        help="ray places the engines on a Ray cluster (default: %(default)s)",
     )
+    add("--ray-address", metavar="HOST:PORT", help="its head (default: $RAY_ADDRESS, or this machine's Ray)")
 
 
 def add_server_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
@@ -45,33 +52,44 @@ def add_server_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentG
 
 
 def run(arguments: argparse.Namespace) -> None:
-    launch(arguments)
+    begin(arguments)
+    if arguments.launcher == "ray":
+        from greenroom.cli.ray_launcher.driver import serve_on_ray  # it imports this module
+
+        serve_on_ray(arguments)
+    elif arguments.ray_address is not None:
+        raise SetupError("--ray-address needs --launcher ray.", "Add that, or leave it out.")
+    else:
+        launch(arguments, DeploymentPlan(arguments))
 
 
-def launch(
-    arguments: argparse.Namespace, node: str = "", link_key_file: str | None = None, listen: str | None = None
-) -> None:
-    """Runs a node's hosts, or all of a topology that has no nodes, until they are stopped."""
+def begin(arguments: argparse.Namespace) -> None:
     configure_logging(SUPERVISOR, arguments.log_format)
-    # The quick checks come before a download that may take minutes.
     if arguments.trust_remote_code:
         raise SetupError(
             "--trust-remote-code is not supported: Greenroom never runs a checkpoint's code.",
             "Leave it out. No model that Greenroom serves needs it.",
         )
-    plan = DeploymentPlan(arguments, node, link_key_file)
+
+
+async def _supervise(deployment: Deployment, folder: Path, listener: socket.socket | None) -> None:
+    await Supervisor(deployment, folder, listener).run()
+
+
+def launch(
+    arguments: argparse.Namespace,
+    plan: DeploymentPlan,
+    node: str = "",
+    supervise: Callable[[Deployment, Path, socket.socket | None], Coroutine[None, None, None]] = _supervise,
+) -> None:
+    """Runs a node's hosts, or all of a topology that has no nodes, until they are stopped."""
     _allow_many_connections()
-    has_gateway = plan.topology.node_of(plan.topology.gateway) == node
-    with _bind(arguments.host, arguments.port) if has_gateway else contextlib.nullcontext() as listener:
+    has_gateway = bool(plan.topology.gateways_on(node))
+    # A busy port is reported before a download that may take minutes.
+    with bind(arguments.host, arguments.port) if has_gateway else contextlib.nullcontext() as listener:
         deployment = plan.build()
         with run_folder() as folder:
-            uvloop.run(_supervise(deployment, folder, listener, listen))
-
-
-async def _supervise(
-    deployment: Deployment, folder: Path, listener: socket.socket | None, listen: str | None
-) -> None:
-    await Supervisor(deployment, folder, listener, listen).run()
+            uvloop.run(supervise(deployment, folder, listener))
 
 
 def _allow_many_connections() -> None:
@@ -81,16 +99,17 @@ def _allow_many_connections() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
-def _bind(host: str, port: int) -> socket.socket:
+def bind(host: str, port: int, flags: tuple[str, str] = ("--host", "--port")) -> socket.socket:
+    """`flags` are those that gave the two."""
     try:
         return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except (OSError, TypeError) as error:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
             raise SetupError(
                 f"Port {port} on {host} is already in use.",
-                "Stop the program that has it, or choose another --port.",
+                f"Stop the program that has it, or choose another {flags[1]}.",
             ) from None
         raise SetupError(
             f"Cannot listen on {host!r}, port {port}: {error}.",
-            "Give --host an address of this machine, and --port one that this user may open.",
+            f"Give {flags[0]} an address of this machine, and {flags[1]} one that this user may open.",
         ) from None

@@ -1,0 +1,1 @@
+"""`topology export --kubernetes`. docs/kubernetes.md is the manual."""

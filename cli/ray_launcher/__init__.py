@@ -1,0 +1,1 @@
+"""`serve --launcher ray`. docs/ray.md is the manual."""
