@@ -117,10 +117,11 @@ def check_layout(config: ModelConfig, layout: Layout, name: Callable[[str], str]
             f"Choose from {_listed(sizes)}.",
         )
     if layout.tensor % layout.context:
+        divisors = [size for size in range(1, layout.tensor + 1) if layout.tensor % size == 0]
         raise SetupError(
             f"{name('decode_context_parallel_size')} is {layout.context}, which does not divide the "
             f"{layout.tensor} tensor-parallel ranks that it would use.",
-            f"Choose from {_listed([size for size in sizes if layout.tensor % size == 0])}.",
+            f"Choose from {_listed(divisors)}.",
         )
     if layout.context > 1 and not striped_layers(config):
         raise SetupError(

@@ -202,3 +202,57 @@ def test_a_draft_model_must_spell_as_its_target_does_and_be_able_to_undo_a_guess
     TINY["qwen3_5"](recurrent := tmp_path / "recurrent")
     with pytest.raises(SetupError, match="recurrent or compressed layers"):
         deploy("default", "--draft-model", str(recurrent))
+
+
+def test_ranks_divide_the_cores_and_memory_and_restart_together(deploy):
+    deployed = deploy("default", "--tensor-parallel-size", "2", "--pipeline-parallel-size", "2")
+    assert shares(deployed) == [(None, 2, 0.25)] * 3 + [(None, 1, 0.25)]
+    assert [(own.share.stage, own.share.tensor_rank) for own in deployed.workers.values()] == [
+        (1, 0),
+        (1, 1),
+        (0, 0),
+        (0, 1),
+    ]
+    assert deployed.topology.restart_group("engine") == {
+        "engine",
+        "engine.rank1",
+        "engine.rank2",
+        "engine.rank3",
+    }
+
+
+def test_ranks_and_expert_workers_take_the_next_free_cards(deploy, tmp_path):
+    TINY["mixtral"](tmp_path)
+    sizes = ("--tensor-parallel-size", "2", "--expert-parallel-size", "1", "--max-expert-parallel-size", "2")
+    deployed = deploy("default", *sizes, "--device", "cuda:2", model=tmp_path)
+    assert [own.device for own in deployed.workers.values()] == ["cuda:2", "cuda:3", "cuda:4", "cuda:5"]
+    assert [host.standby for host in deployed.topology.hosts.values()][-2:] == [False, True]
+    assert not deployed.workers["worker"].share.has_experts
+
+
+def test_context_parallelism_takes_its_tensor_ranks_and_longer_blocks(deploy):
+    deployed = deploy("default", "--decode-context-parallel-size", "2")
+    assert len(deployed.workers) == 2 and deployed.models[""].batch.block_size == 32
+
+
+@pytest.mark.parametrize(
+    ("topology", "flags", "words"),
+    [
+        ("default", "--tensor-parallel-size 4", "is 4, which does not divide .* 6 .*\nChoose from 1, 2, 6."),
+        ("default", "--tensor-parallel-size 3", "2 KV heads.\nChoose from 1, 2, 6."),
+        ("[engines.a]\ntensor_parallel_size = 5\n", "", r"`tensor_parallel_size` in \[engines.a\] is 5"),
+        ("default", "--tensor-parallel-size 6 --decode-context-parallel-size 4", "Choose from 1, 2, 3, 6."),
+        ("default", "--pipeline-parallel-size 3", "2 layers make at most 2 stages"),
+        ("default", "--pipeline-parallel-size 200 --tensor-parallel-size 2", "400 ranks"),
+        ("default", "--expert-parallel-size 2", "has no experts"),
+        ("default", "--max-expert-parallel-size 2", "needs an --expert-parallel-size"),
+        ("default", "--pipeline-parallel-size 2 --sparse-attention rocketkv", "--sparse-attention"),
+        ("default", "--pipeline-parallel-size 2 --backend transformers", "transformers back end"),
+        ("[engines.a]\npipeline_parallel_size = 2\n", "--tensor-parallel-size 2", "does nothing"),
+        ("[engines.a]\ntensor_parallel_size = 2\n[engines.b]\n", "", "mixed_numerics = true"),
+        ("[engines.a]\ntensor_parallel_size = 2\nrank_hosts = []\n", "", "has 0 hosts"),
+    ],
+)
+def test_a_layout_that_cannot_be_is_refused_with_those_that_can(deploy, topology, flags, words):
+    with pytest.raises(SetupError, match=words):
+        deploy(topology, *flags.split())

@@ -1,6 +1,8 @@
 """Engines of several ranks, in real processes."""
 
 import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -9,7 +11,9 @@ from greenroom.transport.curve import write_link_key
 from support.checkpoints import VOCAB_SIZE
 from support.server import Node, Server, free_addresses, wait_until
 from support.serving import answer, frozen, killing, streamed, supervised
+from support.tiny_families import TINY
 
+ADMIN_KEY = "an-admin-key-for-a-test"
 SMALL = ("--kv-cache-size", "32MB", "--threads", 1, "--dtype", "float32")
 PROMPT = random.Random(0).choices(range(20, VOCAB_SIZE), k=200)
 LONG = {"prompt": PROMPT, "n": 3, "max_tokens": 40}
@@ -82,3 +86,41 @@ def test_ranks_on_two_nodes_restart_together(tiny, plain, tmp_path):
         server.wait_healthy()
         assert streamed(server, killing(server, "worker")) == plain["stream"]
         wait_until(lambda: server.actor("rank")["restarts"] == 1)
+
+
+def test_experts_go_from_one_to_two_to_three_to_one_workers_while_serving(tmp_path):
+    TINY["granitemoe"](tmp_path)
+    with Server(tmp_path, *SMALL) as server:
+        expected = answer(server, **LONG)
+    sizes = ("--expert-parallel-size", 1, "--max-expert-parallel-size", 3, "--admin-key", ADMIN_KEY)
+    with Server(tmp_path, *SMALL, *sizes) as server, ThreadPoolExecutor(2) as clients:
+        is_over = threading.Event()
+
+        def keep_asking():
+            answers = [answer(server, **LONG)]
+            while not is_over.is_set():
+                answers.append(answer(server, **LONG))
+            return answers
+
+        def resize(size):
+            headers = {"Authorization": f"Bearer {ADMIN_KEY}"}
+            with server.open("/scale_elastic_ep", {"expert_parallel_size": size}, headers) as reply:
+                return reply.status, reply.read().decode()
+
+        def held():
+            rows = server.get("/admin/experts")[1]["workers"]
+            return [row["experts"] for row in rows if row["state"] in ("serving", "standby")]
+
+        asking = [clients.submit(keep_asking) for _ in range(2)]
+        try:
+            for size, counts in ((2, [6, 4, 0]), (3, [4, 4, 2]), (1, [10, 0, 0])):
+                assert resize(size)[0] == 200
+                wait_until(lambda counts=counts: held() == counts)
+            killing(server, "experts")()
+            wait_until(lambda: server.actor("experts")["restarts"] and held() == [10, 0, 0])
+        finally:
+            is_over.set()
+        assert all(each == expected for client in asking for each in client.result())
+        assert server.actor("worker")["restarts"] == 0 and "Traceback" not in server.log()
+        status, error = resize(4)
+        assert status == 400 and "from 1 to 3" in error

@@ -31,7 +31,7 @@ from greenroom.kernels.ops import AttentionLayer
 from greenroom.kernels.triton.backend import TritonBackend
 from greenroom.kernels.triton.interpreted import InterpretedDevice
 from greenroom.kernels.weights import CODE_FORMATS, NUMPY_TYPES, Dense, Quantized
-from greenroom.spec.cache_shape import Store
+from greenroom.spec.cache_shape import Store, Stripe
 from greenroom.spec.families import parse_model_config
 from greenroom.spec.model_config import ModelConfig, RopeConfig
 from greenroom.spec.options import WorkerOptions
@@ -80,6 +80,7 @@ FAMILY_SETUPS = {
     for path in sorted(Path(__file__).with_name("shapes").glob("*.json"))
 }
 FAMILY_SETUPS["head"] = (LLAMA_8B | {"has_head": True}, *SETUPS["exact"][1:])
+FAMILY_SETUPS["rank"] = (LLAMA_8B | {"is_rank": True}, *SETUPS["exact"][1:])
 # Not in the tests, for their time.
 MORE_SETUPS = {
     "int8": (LLAMA_8B, "q8_0", "float16", "float16", False),
@@ -157,11 +158,28 @@ def start_head(backend, capacity):
     return backend.compile_with(context, capacity, [Pass(guess, 128, 128), Pass(fill_block, 2048, 0)])
 
 
+def start_rank(backend, capacity):
+    """The kernels that only a rank has, with stripes of one position in four."""
+    weights = BlankWeights(backend, "bfloat16")
+    table, *qkv = (backend.matrix(weights._read("", (size, 4096))) for size in (32000, 4096, 1024, 1024))
+    layer = AttentionLayer(0, 32, 8, 128, 0.1, stripe=(1, 4))
+    latent = LatentLayer(32, 0.1, Stripe.of(Store(1, "latent", 1, 160), 1, 4))
+
+    def forward(ops):
+        q, k, v = ops.linears(ops.parallel.embed_part(table, 32000, 1.0), qkv)
+        x, _ = ops.parallel.attend_stripe(q, k, v, ops.rotation(np.ones(64, np.float32), 1), layer)
+        return ops.linear(ops.output_rows(ops.parallel.attend_latent_stripe(x, latent, k)[0]), table)
+
+    return backend.compile(forward, capacity)
+
+
 def start(card, shape, format, dtype, kv_dtype, exact):
     backend = TritonBackend(card, exact)
     if "has_head" in shape:
         executor, passes = start_head(backend, Capacity(2048, 256, 512, 16, kv_dtype, 128, 8192, dtype))
         return backend, executor, 1, passes
+    if "is_rank" in shape:
+        return backend, start_rank(backend, Capacity(2048, 256, 512, 64, kv_dtype, 128, 8192, dtype)), 1
     fixed = {"num_hidden_layers": 1, "max_position_embeddings": 8192, "attention_multiplier": 0.1}
     if "model_type" in shape:
         config = parse_model_config(shape, "a shape")

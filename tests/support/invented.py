@@ -110,13 +110,14 @@ def cache_info(num_blocks, tails, **fields):
 
 
 class Rig:
-    def __init__(self, num_blocks=1000, steps_in_flight=1, tails=PLAIN, **options):
+    def __init__(self, num_blocks=1000, steps_in_flight=1, tails=PLAIN, stages=1, **options):
+        """With stages, the steps in flight are that many."""
         options = BatchOptions(block_size=BLOCK, **options)
         self.model = (InventedModel if steps_in_flight == 1 else InventedDevice)(options, tails)
         self.runner = (Runner if steps_in_flight == 1 else OverlappingRunner)(
             self.model, self.model, 1 + len(tails.lengths)
         )
-        cache = cache_info(num_blocks, tails, steps_in_flight=steps_in_flight)
+        cache = cache_info(num_blocks, tails, steps_in_flight=max(steps_in_flight, stages), stages=stages)
         self.scheduler = Scheduler(options, cache)
         self.steps, self.results, self.unfinished, self.overlapped = [], [], 0, 0
         self.submits, self.tokens, self.scored, self.cached, self.finished = {}, {}, {}, {}, []

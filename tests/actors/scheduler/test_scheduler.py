@@ -8,12 +8,13 @@ from support.invented import PLAIN, STATE, STOP, WINDOWS, Rig, each_kind_of_cach
 
 
 @pytest.mark.parametrize("seed", range(300))
-@pytest.mark.parametrize("steps_in_flight", [1, 2])
-def test_any_traffic_gives_the_plain_answers_and_leaks_nothing(seed, steps_in_flight):
+@pytest.mark.parametrize(("steps_in_flight", "stages"), [(1, 1), (2, 1), (1, 3)])
+def test_any_traffic_gives_the_plain_answers_and_leaks_nothing(seed, steps_in_flight, stages):
     rng = random.Random(seed)
     rig = Rig(
         num_blocks=rng.choice([15, 20, 40, 200]),
         steps_in_flight=steps_in_flight,
+        stages=stages,
         tails=[PLAIN, WINDOWS, STATE][seed % 3],
         max_num_seqs=rng.randint(1, 8),
         max_num_batched_tokens=rng.choice([1, 3, 7, 16, 64]),
@@ -63,6 +64,25 @@ def test_any_traffic_gives_the_plain_answers_and_leaks_nothing(seed, steps_in_fl
             assert rig.scored[id] == list(range(len(submit.token_ids) - 1 + len(rig.tokens[id])))
     stats = rig.scheduler.take_stats()
     assert (stats.num_running, stats.num_waiting, rig.scheduler.pool.num_used) == (0, 0, 0)
+
+
+@pytest.mark.parametrize(("streams", "stages"), [(8, 2), (7, 3), (4, 4)])
+def test_a_pipeline_has_a_micro_batch_in_every_stage_and_starves_no_stream(streams, stages):
+    rig = Rig(stages=stages)
+    for id in range(streams):
+        rig.submit([id] * 3, max_tokens=100)
+    for _ in range(30 * stages):
+        rig.step()
+    assert len(rig.results) == stages - 1  # and one was just confirmed
+    assert max(len(step.spans) for step in rig.steps[1:]) == -(-streams // stages)
+    assert min(map(len, rig.tokens.values())) >= 29
+
+
+def test_a_long_prompts_chunks_follow_each_other_through_a_pipeline():
+    rig = Rig(stages=3, max_num_batched_tokens=8)
+    rig.submit(range(20))
+    rig.step()
+    assert [step.spans[0][1:3] for step in rig.steps] == [(0, 8), (8, 8), (16, 4)]
 
 
 @pytest.mark.parametrize("budget", [5, 16, 256])

@@ -29,10 +29,10 @@ TOKEN = 7  # the only one that this model says
 
 
 @pytest.mark.parametrize("seed", range(60))
-@pytest.mark.parametrize("steps_in_flight", [1, 2])
-def test_every_sequence_finishes_whenever_drafts_arrive(seed, steps_in_flight):
+@pytest.mark.parametrize(("steps_in_flight", "stages"), [(1, 1), (2, 1), (2, 2)])
+def test_every_sequence_finishes_whenever_drafts_arrive(seed, steps_in_flight, stages):
     rng, pending, tokens, depths = random.Random(seed), [], {}, set()
-    has_model, head_guesses = seed % 3 == 1, 4 * (seed % 3 == 2)
+    has_model, head_guesses = seed % 3 == 1, 4 * (seed % 3 == 2 and stages == 1)
 
     def steps_pending():
         return sum(isinstance(each, StepResult) for each in pending)
@@ -50,7 +50,7 @@ def test_every_sequence_finishes_whenever_drafts_arrive(seed, steps_in_flight):
                 )
                 depths.add(steps_pending())
             case Propose():
-                assert not (has_model and steps_pending())
+                assert stages > 1 or not (has_model and steps_pending())
                 pending.append(drafts(message, "suffix"))
             case ProposeFromHead():
                 assert not steps_pending()
@@ -71,7 +71,7 @@ def test_every_sequence_finishes_whenever_drafts_arrive(seed, steps_in_flight):
         Deployment(topology=find_topology("split"), models={"": ServedModel(checkpoint=None, names=())}),
     )
     head = {"head_guesses": head_guesses, "head_positions": head_guesses}
-    cache = CacheInfo(100, 16, "float16", 1600, b"", steps_in_flight=steps_in_flight, **head)
+    cache = CacheInfo(100, 16, "float16", 1600, b"", steps_in_flight=steps_in_flight, stages=stages, **head)
     actor.handle(WorkerReady(cache))
     actor.handle(PeerUp("drafter"))
     actor.handle(DrafterReady(has_model))
