@@ -11,7 +11,8 @@ def kv_pressure(workload: Workload, settings: Settings) -> str:
     stems = "|".join(stem.replace(".", "[.]") for stem in workload.engines)
     labels = f'namespace="{settings.namespace}", app_kubernetes_io_instance="{settings.name}"'
     series = f'greenroom:engine_kv_usage{{{labels}, engine=~"({stems})[.][^.]+"}}'
-    total = f"sum(max by (engine) (avg_over_time({series}[1m])))"  # every gateway reports every engine
+    # Every gateway reports every engine. The sum comes first, or a pod that has gone would go on counting.
+    total = f"avg_over_time(sum(max by (engine) ({series}))[1m:10s])"
     return total if len(workload.engines) == 1 else f"{total} / {len(workload.engines)}"
 
 
