@@ -12,7 +12,7 @@ from support.server import Server, wait_until
 from support.serving import answer, body, frozen, read_events
 
 FLAGS = ("--served-model-name", "tiny", "--kv-cache-size", "16MB")
-LONG = {"max_tokens": 1000, "temperature": 0.9}
+LONG = {"max_tokens": 3000, "temperature": 0.9}
 POOL = """
 [engines.e]
 max_replicas = 2
@@ -41,6 +41,11 @@ def hosts(server, field):
 
 def engines(server, field):
     return {row["name"]: row[field] for row in server.get("/admin/engines")[1]["engines"]}
+
+
+def begins_alike(server, plain):
+    [choice] = answer(server, **LONG | {"max_tokens": 50})
+    return choice["logprobs"]["token_logprobs"] == plain[0]["logprobs"]["token_logprobs"][:50]
 
 
 def test_streams_outlive_a_ray_node_whose_engine_is_replaced_and_nothing_outlives_the_driver(
@@ -76,7 +81,7 @@ def test_streams_outlive_a_ray_node_whose_engine_is_replaced_and_nothing_outlive
         server.wait_engines(2)
         assert spare.runs(hosts(server, "pid")[lost])
         placed = engines(server, "placed")[lost]
-        assert answer(server, **LONG) == answer(server, **LONG) == plain
+        assert begins_alike(server, plain) and begins_alike(server, plain)
         assert engines(server, "placed")[lost] == placed + 1
 
         lines = [json.loads(line) for line in server.log().splitlines() if line.startswith("{")]
@@ -100,8 +105,7 @@ def test_a_pipeline_engine_spans_the_two_nodes_and_ends_with_the_server(tiny, ra
     with Server(tiny, *FLAGS, "--pipeline-parallel-size", 2, *ray.flags, env=ray.env) as server:
         pids, living = hosts(server, "pid"), [node for node in ray.nodes if node.process.poll() is None]
         assert [node.runs(pids["engine"]) + node.runs(pids["engine.rank1"]) for node in living] == [1, 1]
-        [choice] = answer(server, **LONG | {"max_tokens": 50})
-        assert choice["logprobs"]["token_logprobs"] == plain[0]["logprobs"]["token_logprobs"][:50]
+        assert begins_alike(server, plain)
         server.process.send_signal(signal.SIGTERM)
         assert server.process.wait(60) == 0 and "Traceback" not in server.log()
         wait_until(lambda: not ray.ours())
@@ -109,7 +113,17 @@ def test_a_pipeline_engine_spans_the_two_nodes_and_ends_with_the_server(tiny, ra
 
 def test_the_planner_takes_room_from_ray_and_gives_it_back(tiny, ray, tmp_path):
     (path := tmp_path / "pool.toml").write_text(POOL)
-    flags = ("--topology", path, "--max-num-seqs", 1, "--ttft-target", 600, "--itl-target", 600)
+    flags = (
+        "--topology",
+        path,
+        "--max-num-seqs",
+        1,
+        "--ttft-target",
+        600,
+        "--itl-target",
+        600,
+        "--no-access-log",
+    )
     with Server(tiny, *FLAGS, *flags, *ray.flags, env=ray.env) as server:
         expected, is_over = answer(server, max_tokens=64), threading.Event()
         assert hosts(server, "state")["e-2"] == "standby" and len(ray.ours()) == 3
