@@ -14,7 +14,7 @@ _FRONT = "_.front"  # which no engine can be named
 
 def fleet_of_counts(least: Mapping[Role, int], most: Mapping[Role, int] | None = None) -> Topology:
     """The planner may grow each pool to its `most`."""
-    engines, standby = {}, set()
+    engines, standby = dict[str, EngineSpec](), set[str]()
     for role, count in (most or least).items():
         engines |= {f"{role}-{number + 1}": EngineSpec(role) for number in range(count)}
         standby |= {f"{role}-{number + 1}" for number in range(least[role], count)}
