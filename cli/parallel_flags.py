@@ -19,21 +19,28 @@ _EXPERT_KEYS = ("expert_parallel_size", "max_expert_parallel_size")
 PARALLEL_FLAGS = (*LAYOUT_KEYS, *_EXPERT_KEYS)
 
 
-def add_parallel_arguments(parser: argparse.ArgumentParser) -> None:
+_MEANINGS = {
+    "tensor_parallel_size": "ranks that divide each layer's heads and MLP",
+    "pipeline_parallel_size": "stages that divide the layers",
+    "decode_context_parallel_size": "tensor-parallel ranks that divide their KV by position",
+    "expert_parallel_size": "workers that hold the experts, apart from attention",
+    "max_expert_parallel_size": "as many as /scale_elastic_ep may ask for",
+}
+
+
+def add_parallel_arguments(parser: argparse.ArgumentParser, keys: tuple[str, ...] = PARALLEL_FLAGS) -> None:
     add = parser.add_argument_group("parallelism").add_argument
-    for key, meaning in (
-        ("tensor_parallel_size", "ranks that divide each layer's heads and MLP"),
-        ("pipeline_parallel_size", "stages that divide the layers"),
-        ("decode_context_parallel_size", "tensor-parallel ranks that divide their KV by position"),
-        ("expert_parallel_size", "workers that hold the experts, apart from attention"),
-        ("max_expert_parallel_size", "as many as /scale_elastic_ep may ask for"),
-    ):
-        add(flag_name(key), type=integer(1, MOST_RANKS), metavar="N", help=meaning)
+    for key in keys:
+        add(flag_name(key), type=integer(1, MOST_RANKS), metavar="N", help=_MEANINGS[key])
+
+
+def flagged_layout(flags: argparse.Namespace) -> Layout:
+    return Layout.of(*(getattr(flags, key) for key in LAYOUT_KEYS))
 
 
 def engine_layouts(topology: Topology, model: str, flags: argparse.Namespace) -> dict[str, Layout]:
     """By worker."""
-    default = Layout.of(*(getattr(flags, key) for key in LAYOUT_KEYS))
+    default = flagged_layout(flags)
     return {
         worker: topology.engine_of(worker)[1].layout or default
         for worker in topology.serving(model, "worker")

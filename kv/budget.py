@@ -29,7 +29,7 @@ class Budget:
         if self._before.held + size + self._reserve > self.size:
             raise SetupError(
                 f"Too little memory: {self._limit} has no room for {format_size(size)} of weights.",
-                f"{_CURE}, or use --quantization or a smaller model.",
+                f"{_CURE}, or use --quantization, more cards (--tensor-parallel-size) or a smaller model.",
             )
 
     def count(self, loaded: DeviceMemory, compiled: DeviceMemory, graphs: int) -> Room:

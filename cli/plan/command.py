@@ -13,12 +13,14 @@ from greenroom.cli.flags import (
     sizing_options,
 )
 from greenroom.cli.hub import find_config
+from greenroom.cli.parallel_flags import add_parallel_arguments, flagged_layout
 from greenroom.cli.plan.devices import CARDS, device_or_card, find_target
 from greenroom.cli.plan.report import describe
 from greenroom.cli.results import show
 from greenroom.spec.block_layout import PAGE_TOKENS
 from greenroom.spec.errors import SetupError
 from greenroom.spec.options import BatchOptions
+from greenroom.spec.parallel import LAYOUT_KEYS
 
 USAGE = "MODEL [--device DEVICE] [--memory SIZE] [--length N] [options]"
 
@@ -53,6 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     ):
         add(flag, type=kind, default=default, metavar="N", help=meaning)
     add_sparse_arguments(parser)
+    add_parallel_arguments(parser, LAYOUT_KEYS)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -67,5 +70,7 @@ def run(arguments: argparse.Namespace) -> None:
         block_size=arguments.block_size,
     )
     path = find_config(arguments.model, arguments.revision)
-    plan = make_plan(path, sizing_options(arguments), batch, target, arguments.length)
+    plan = make_plan(
+        path, sizing_options(arguments), batch, target, arguments.length, flagged_layout(arguments)
+    )
     show(msgspec.json.format(msgspec.json.encode(plan).decode()) if arguments.json else describe(plan))

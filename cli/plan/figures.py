@@ -8,6 +8,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
+from greenroom.cli.flags import flag_name
 from greenroom.cli.plan.devices import Target
 from greenroom.kernels.weights import bytes_per_weight
 from greenroom.kv.budget import Budget
@@ -19,6 +20,7 @@ from greenroom.kv.sizing import (
     wanted_length,
     working_bytes,
 )
+from greenroom.spec.block_layout import PAGE_TOKENS
 from greenroom.spec.cache_shape import CacheShape, Store, Tails
 from greenroom.spec.errors import SetupError
 from greenroom.spec.families import parse_model_config
@@ -26,13 +28,16 @@ from greenroom.spec.gguf_checkpoint import read_gguf_checkpoint
 from greenroom.spec.machine import DeviceMemory
 from greenroom.spec.model_config import ModelConfig
 from greenroom.spec.options import CPU_STEP_TOKENS, GPU_STEP_TOKENS, BatchOptions, WorkerOptions
-from greenroom.spec.sizes import ceil_div, format_size
+from greenroom.spec.parallel import Layout, Share
+from greenroom.spec.sharding import check_layout, rank_cache_shape
+from greenroom.spec.sizes import ceil_div, format_size, round_up
 from greenroom.spec.sparse_plan import SparsePlan, check_hisparse_device, plan_sparsity
 from greenroom.spec.text_files import read_json_object
 from greenroom.workers.loading.counting import CountingWeights
 from greenroom.workers.loading.declared_formats import DeclaredFormats
 from greenroom.workers.loading.footprint import footprint
 from greenroom.workers.loading.sources import open_source
+from greenroom.workers.loading.weighing import weight_fraction
 from greenroom.workers.models import MODELS
 
 _DRIVER_BYTES = 1 << 30  # for a context, graphs and kernels, which a worker measures
@@ -96,7 +101,12 @@ def read_model(path: Path) -> tuple[ModelConfig, Counter[str]]:
 
 
 def make_plan(
-    path: Path, options: WorkerOptions, batch: BatchOptions, target: Target, length: int | None = None
+    path: Path,
+    options: WorkerOptions,
+    batch: BatchOptions,
+    target: Target,
+    length: int | None = None,
+    layout: Layout | None = None,
 ) -> Plan:
     config, census = read_model(path)
     longest = wanted_length(config, options)
@@ -104,12 +114,28 @@ def make_plan(
     weights = footprint(census, options, partial(bytes_per_weight, on_gpu=target.is_gpu), target.is_gpu)
     kv_dtype = options.kv_cache_dtype or weights.default_kv_dtype
     check_hisparse_device(options, target.is_gpu)
-    sparse = plan_sparsity(config, options, batch.block_size, kv_dtype)
+    layout = layout or Layout()
+    check_layout(config, layout, flag_name)
+    if layout.num_ranks > 1 and (options.sparse_attention or options.hisparse_bytes is not None):
+        raise SetupError("Parallel ranks cannot be used with sparse attention's flags.", "Leave one out.")
+    sparse = plan_sparsity(
+        config, options, round_up(batch.block_size, layout.context * PAGE_TOKENS), kv_dtype
+    )
     cache = _describe(sparse.shape, length)
-    try:
-        pool = _size_pool(config, options, batch, sparse, weights.weight_bytes, target)
-    except SetupError as refusal:
-        pool = CachePlan(0, 0, str(refusal).split("\n"))
+
+    def rank_pool(share: Share) -> CachePlan:
+        own = dataclasses.replace(sparse, shape=rank_cache_shape(config, sparse.shape, share))
+        fraction = weight_fraction((), share, partial(MODELS[config.family], config))
+        try:
+            return _size_pool(config, options, batch, own, int(weights.weight_bytes * fraction), target)
+        except SetupError as refusal:
+            return CachePlan(0, 0, str(refusal).split("\n"))
+
+    # Of a stage's ranks, the last has the most.
+    shares = (Share(layout, rank) for rank in range(layout.tensor - 1, layout.num_ranks, layout.tensor))
+    pool = min(map(rank_pool, shares), key=lambda pool: pool.num_blocks)
+    if layout.num_ranks > 1:
+        pool.explanation.insert(0, f"Each of {layout.num_ranks} ranks has such a device. On the fullest:")
     notes = [f"The server would refuse sequences of more than {longest:,} tokens"] * (length > longest)
     sequences = pool.num_blocks // cache.blocks_per_sequence
     fit = Fit(

@@ -209,3 +209,18 @@ def test_this_machines_card_is_asked_for_its_memory(plan, saved, monkeypatch, tm
 def test_what_cannot_be_planned_is_explained(printed, saved, change, flags, message):
     with pytest.raises(SystemExit, match=message):
         printed(saved(LLAMA_2_70B | change), *flags)
+
+
+def test_ranks_divide_the_weights_and_the_cache(plan, saved):
+    def fit(*sizes):
+        return plan(saved(LLAMA_2_70B), "--device", "h100", "--kv-cache-size", "4GB", *sizes)["fit"][
+            "num_blocks"
+        ]
+
+    layer = 2 * 8 * 128 * 2 * 16  # a block's keys and values in one layer
+    assert fit() == 0
+    assert fit("--pipeline-parallel-size", 4) == 4 * 10**9 // (20 * layer)
+    assert fit("--tensor-parallel-size", 8) == fit("--tensor-parallel-size", 16) == 4 * 10**9 // (10 * layer)
+    assert fit("--tensor-parallel-size", 16, "--decode-context-parallel-size", 2) == 4 * 10**9 // (
+        10 * layer
+    )  # of 32 tokens

@@ -9,6 +9,8 @@ import pytest
 from support.checkpoints import write_checkpoint
 from support.devices import CARD, DEVICE_FLAGS
 from support.server import Server, wait_until
+from support.serving import supervised
+from support.tiny_families import EVERY_FAMILY
 
 TOPOLOGY = """
 [hosts]
@@ -122,3 +124,18 @@ def test_a_client_that_leaves_mid_stream_leaves_nothing_behind(server):
         assert json.loads(response.readline().removeprefix(b"data: "))["choices"]
     wait_until(lambda: server.metric("vllm:kv_cache_usage_perc") == 0)
     assert complete(server, "ours", BODIES[2]) == complete(server, "reference", BODIES[2])
+
+
+@pytest.mark.skipif(bool(CARD) or not EVERY_FAMILY, reason="needs five cards, or a minute of the interpreter")
+def test_ranks_and_expert_workers_give_the_reference_answer(tmp_path):
+    write_checkpoint(tmp_path, "mixtral", num_attention_heads=2, num_key_value_heads=1, hidden_size=32)
+    request = {"prompt": list(range(3, 40)), "max_tokens": 4, "temperature": 0, "logprobs": 0, "n": 2}
+    sizes = ("--decode-context-parallel-size", 2, "--pipeline-parallel-size", 2, "--expert-parallel-size", 1)
+    answers = []
+    for flags in (("--backend", "reference"), (*DEVICE_FLAGS, *sizes), (*DEVICE_FLAGS, *sizes[-2:])):
+        limits = ("--kv-cache-size", "4MB", "--max-num-batched-tokens", 32, "--max-num-seqs", 4)
+        with Server(tmp_path, *flags, *limits, *supervised(tmp_path, "default", hang_timeout_s=60)) as server:
+            answers.append(server.post("/v1/completions", request)[1]["choices"][1]["logprobs"])
+    for answer in answers[1:]:
+        assert answer["tokens"] == answers[0]["tokens"]
+        assert answer["token_logprobs"] == pytest.approx(answers[0]["token_logprobs"], abs=1e-3)

@@ -14,7 +14,7 @@ from greenroom.workers.loading.digest import weights_digest
 from greenroom.workers.loading.footprint import footprint
 from greenroom.workers.loading.packed_cache import cache_path, read_cache, write_cache
 from greenroom.workers.loading.sources import open_source
-from greenroom.workers.loading.weighing import weigh
+from greenroom.workers.loading.weighing import weight_fraction
 from greenroom.workers.loading.weights import Weights
 
 log = logging.getLogger(__name__)
@@ -45,10 +45,7 @@ class Loader:
 
     def own_bytes(self, build: Callable[[Weights], object]) -> int:
         """This rank's part of `weight_bytes`."""
-        if self._options.share == Share():
-            return self.weight_bytes
-        own, whole = (weigh(self._source, share, build).sizes for share in (self._options.share, Share()))
-        return self.weight_bytes * sum(own.values()) // sum(whole.values())
+        return int(self.weight_bytes * weight_fraction(self._source, self._options.share, build))
 
     def load(self, build: Callable[[Weights], Model]) -> Model:
         options, backend = self._options, self._backend

@@ -3,7 +3,7 @@
 import copy
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from functools import cache, partial
 from typing import Any, Protocol, Self
 
@@ -20,14 +20,14 @@ from greenroom.workers.loading.shares import Cut, ExpertReader, ExpertsElsewhere
 
 
 class TensorSource(Protocol):
-    def __contains__(self, name: str) -> bool: ...
+    def __contains__(self, name: Any, /) -> bool: ...
     def read(self, name: str) -> Weight: ...
 
     def census(self) -> Counter[str]:
         """How many weights there are in each format, of those that the model loads."""
 
 
-def stored_name(source: TensorSource, name: str) -> str:
+def stored_name(source: Container[str], name: str) -> str:
     """A checkpoint that also reads images keeps its text model under a longer name."""
     names = (name, f"language_model.{name}", name.replace("model.", "model.language_model.", 1))
     return next((each for each in names if each in source), name)

@@ -42,7 +42,6 @@ class Collectives:
             timeout=timedelta(seconds=timeout_s),
             wait_for_workers=False,
             master_listen_fd=listener.detach(),
-            use_libuv=False,  # which would log a warning for each peer that has no name
         )
         return port
 
@@ -70,7 +69,7 @@ class Collectives:
         if address == "127.0.0.1":
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         with self._together():
-            self._store = self._store or _C10D.TCPStore(*store_at, timeout=timeout, use_libuv=False)
+            self._store = self._store or _C10D.TCPStore(*store_at, timeout=timeout)
             for size in sorted({layout.num_ranks, layout.tensor, layout.context} - {1}):
                 self._groups[size] = open_group(size, on_host=device == "cpu")
             everyone = self._groups[layout.num_ranks]
