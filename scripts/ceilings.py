@@ -9,7 +9,7 @@ import argparse
 import sys
 
 from ceilings_rig import gateway, router
-from launch import SMOL, ServerError
+from launch import ServerError
 
 from greenroom.cli.flags import integer, seconds
 from greenroom.spec.errors import SetupError
@@ -29,7 +29,6 @@ def main() -> None:
     add("--engines", type=integer(2, 4096), nargs="+", default=[2, 64, 1024], metavar="N")
     add = (of_gateway := parts.add_parser("gateway")).add_argument
     add("--gateways", type=integer(1, 16), nargs="+", default=[1, 2], metavar="N")
-    add("--tokenizer", default=SMOL, metavar="MODEL", help="whose tokenizer is used (default: %(default)s)")
     for part, default in ((of_router, 2.0), (of_gateway, 8.0)):
         part.add_argument(
             "--seconds", type=seconds, default=default, help="for each figure (default: %(default)s)"
@@ -39,7 +38,7 @@ def main() -> None:
         if args.part == "router":
             print_table(router.TITLE, router.measure(args.engines, args.seconds))
         else:
-            print_table(gateway.TITLE, gateway.measure(args.tokenizer, args.gateways, args.seconds))
+            print_table(gateway.TITLE, gateway.measure(args.gateways, args.seconds))
     except (SetupError, ServerError) as error:
         sys.exit(f"error: {error}")
 

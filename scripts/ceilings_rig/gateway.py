@@ -14,8 +14,9 @@ from urllib.parse import urlsplit
 import numpy as np
 import psutil
 import uvloop
-from launch import Server, ServerError
+from launch import SMOL, Server, ServerError
 from safetensors.numpy import save_file
+from tokenizers import Tokenizer
 
 from greenroom.cli.bench.workloads import Synthetic
 from greenroom.cli.hub import find_checkpoint
@@ -28,7 +29,10 @@ TITLE = (
     "The engine and the client share the last core. One gateway has the first, and several may use any."
 )
 _WIDTH = 32
+_VOCAB_SIZE = 2048  # logits for all 49,152 tokens would cost more than the whole front
+_SYSTEM = "You are a helpful assistant."
 _FRONT_KINDS = ("gateway", "tokenizer", "router")
+_CHUNK_END = b"\n\n\r\n"  # a front that is behind writes several tokens at once, and so spends less on each
 _LAST_CHUNK = b"\r\n0\r\n\r\n"
 _FLAGS = ("--speculative", "off", "--threads", 1, "--kv-cache-size", "16MB", "--no-access-log", "--port", 0)
 
@@ -38,15 +42,30 @@ class Load(NamedTuple):
     counts: Counter[str]
 
 
-def write_model(folder: Path, source: str) -> None:
-    """One narrow layer of random weights, with the source's vocabulary and chat template."""
-    checkpoint, generator = find_checkpoint(source), np.random.default_rng(0)
+def prompt(client: int) -> str:
+    return Synthetic(((f"client {client}", PROMPT_WORDS),)).text(0)
+
+
+def write_tokenizer(folder: Path) -> None:
+    """SmolLM2's, whole, but renumbered so that the prompts need only the ids that the model has."""
+    source = Path(find_checkpoint(SMOL).path)
+    shutil.copyfile(source / "tokenizer_config.json", folder / "tokenizer_config.json")
+    text = (source / "tokenizer.json").read_text(encoding="utf-8")
+    tokenizer, table = Tokenizer.from_str(text), json.loads(text)
+    texts = ["system", "user", "assistant", _SYSTEM, *map(prompt, range(CLIENTS))]
+    needed = {id for each in texts for id in tokenizer.encode(each).ids}
+    spare, ids = (id for id in reversed(range(_VOCAB_SIZE)) if id not in needed), table["model"]["vocab"]
+    for high, low in zip(sorted(id for id in needed if id >= _VOCAB_SIZE), spare, strict=False):
+        ids[tokenizer.id_to_token(high)], ids[tokenizer.id_to_token(low)] = low, high
+    (folder / "tokenizer.json").write_text(json.dumps(table))
+
+
+def write_model(folder: Path) -> None:
+    """One narrow layer of random weights."""
     folder.mkdir()
-    for path in Path(checkpoint.path).iterdir():
-        if path.name.startswith(("tokenizer", "chat_template", "special_tokens")):
-            shutil.copyfile(path, folder / path.name)
-    vocab_size, layer = checkpoint.config.vocab_size, "model.layers.0"
-    config = {"model_type": "llama", "vocab_size": vocab_size, "max_position_embeddings": 2048}
+    write_tokenizer(folder)
+    generator, layer = np.random.default_rng(0), "model.layers.0"
+    config = {"model_type": "llama", "vocab_size": _VOCAB_SIZE, "max_position_embeddings": 2048}
     config |= dict.fromkeys(("hidden_size", "intermediate_size"), _WIDTH)
     config |= dict.fromkeys(("num_hidden_layers", "num_attention_heads", "num_key_value_heads"), 1)
     (folder / "config.json").write_text(json.dumps(config))
@@ -55,7 +74,7 @@ def write_model(folder: Path, source: str) -> None:
     ]
     norms = ("model.norm", f"{layer}.input_layernorm", f"{layer}.post_attention_layernorm")
     shapes: dict[str, tuple[int, ...]] = dict.fromkeys(
-        ("model.embed_tokens", "lm_head"), (vocab_size, _WIDTH)
+        ("model.embed_tokens", "lm_head"), (_VOCAB_SIZE, _WIDTH)
     )
     shapes |= {f"{layer}.{name}": (_WIDTH, _WIDTH) for name in squares} | dict.fromkeys(norms, (_WIDTH,))
     weights = {
@@ -79,9 +98,9 @@ def topology(gateways: int) -> str:
 async def _client(url: str, number: int, answer: int, until: float, counts: Counter[str]) -> None:
     """It reads whole replies and parses little of them, so that it leaves the cores to the server."""
     address = urlsplit(url)
-    message = {"role": "user", "content": Synthetic(((f"client {number}", PROMPT_WORDS),)).text(0)}
+    messages = [{"role": "system", "content": _SYSTEM}, {"role": "user", "content": prompt(number)}]
     fields = {"max_tokens": answer, "temperature": 0, "ignore_eos": True, "stream": True}
-    body = json.dumps({"messages": [message], "stream_options": {"include_usage": True}} | fields).encode()
+    body = json.dumps({"messages": messages, "stream_options": {"include_usage": True}} | fields).encode()
     head = (
         f"POST /v1/chat/completions HTTP/1.1\r\nHost: {address.netloc}\r\nContent-Type: application/json\r\n"
     )
@@ -94,7 +113,7 @@ async def _client(url: str, number: int, answer: int, until: float, counts: Coun
         reply = await reader.readuntil(_LAST_CHUNK)
         if not (usage := re.search(rb'"completion_tokens": ?(\d+)', reply[-1000:])):
             raise ServerError(f"A stream did not end well: {reply[-500:]!r}")
-        counts.update(requests=1, tokens=int(usage[1]))
+        counts.update(requests=1, tokens=int(usage[1]), chunks=reply.count(_CHUNK_END))
     writer.close()
 
 
@@ -124,6 +143,7 @@ def _rows(server: Server, gateways: int, seconds: float) -> list[dict[str, objec
                 "Answer": answer,
                 "Requests/s": counts["requests"] / wall_s,
                 "Tokens/s": counts["tokens"] / wall_s,
+                "Tokens a write": f"{counts['tokens'] / counts['chunks']:.1f}",
                 "Front's cores": f"{front_s / wall_s:.2f}",
                 "Requests a front CPU s": counts["requests"] / front_s,
                 "Tokens a front CPU s": counts["tokens"] / front_s,
@@ -132,10 +152,10 @@ def _rows(server: Server, gateways: int, seconds: float) -> list[dict[str, objec
     return rows
 
 
-def measure(source: str, sizes: list[int], seconds: float) -> list[dict[str, object]]:
+def measure(sizes: list[int], seconds: float) -> list[dict[str, object]]:
     rows, process, cpus = [], psutil.Process(), sorted(allowed_cpus())
     with tempfile.TemporaryDirectory(prefix="ceil-") as name:
-        write_model(model := (folder := Path(name)) / "model", source)
+        write_model(model := (folder := Path(name)) / "model")
         for gateways in sizes:
             (file := folder / "topology.toml").write_text(topology(gateways))
             flags = ("--topology", file, "--quantization", "q8_0", "--weight-cache", "off", *_FLAGS)

@@ -13,6 +13,6 @@ def test_the_router_passes_on_every_token_that_is_counted(counts, caplog):
     assert not caplog.records  # such as for cache events out of order
 
 
-def test_the_gateway_streams_whole_answers(smol):
-    rows = gateway.measure(str(smol), [2], 0.1)
+def test_the_gateway_streams_whole_answers():
+    rows = gateway.measure([2], 0.1)
     assert [row["Tokens/s"] / row["Requests/s"] for row in rows] == pytest.approx(gateway.ANSWERS)
