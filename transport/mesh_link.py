@@ -47,7 +47,8 @@ class MeshLink:
         self._ended = ended
         self._begin()
 
-    def _begin(self) -> None:
+    def _begin(self, was_up: bool = False) -> None:
+        self._was_just_up = was_up
         self.is_up = False
         self._token = 1 + secrets.randbits(62)
         self._their_token = 0
@@ -62,7 +63,7 @@ class MeshLink:
     def reset(self, reason: str) -> None:
         was_up = self.is_up
         self._outbox.close()
-        self._begin()
+        self._begin(was_up)
         if was_up:
             self._ended(self, reason)
 
@@ -124,10 +125,11 @@ class MeshLink:
             self.reset("it does not read what it is sent")
 
     def _connection_event(self, event: int) -> None:
-        if event != zmq.EVENT_DISCONNECTED:
+        if event == zmq.EVENT_DISCONNECTED:
+            if self.is_up:
+                self.reset("the connection closed")
+        elif not self._was_just_up:  # or the handshake met the closing socket of a node that is going
             self._own.warnings.warn(
                 f"The handshake with node {self.node} at {self.address} failed. "
                 "If that node is running, it holds another link key"
             )
-        elif self.is_up:
-            self.reset("the connection closed")

@@ -36,7 +36,7 @@ class Planner(Actor):
         for role, pool in members.items():
             if (least := sum(not member.hosts for member in pool)) < len(pool):
                 goal = Goal(
-                    role, targets_s, least, spec.interval_s, spec.scale_down_after_s, spec.max_utilization
+                    role, *targets_s, least, spec.interval_s, spec.scale_down_after_s, spec.max_utilization
                 )
                 self._pools.append(Pool(goal, pool, topology.supervision.start_timeout_s))
 

@@ -210,10 +210,9 @@ class Router(Actor):
 
     def _first_token(self, route: Route, engine: Engine, now: float) -> None:
         self._placement.ttft.observe(now, now - route.heard_at)
-        if self._meter:
-            plan = self._promised.get(route)
-            helper = plan.lender if plan and plan.is_disaggregated else None
-            self._meter.add_first_token(helper or engine, now - route.heard_at)
+        if self._meter and (plan := self._promised.get(route)):
+            helper = plan.lender if plan.is_disaggregated else None
+            self._meter.add_first_token(helper or engine, now - route.heard_at, plan.wait_s)
 
     def _heard(self, route: Route, engine: Engine, now: float) -> None:
         route.model_key = engine.status.cache.model_key

@@ -1,7 +1,7 @@
 """Measures, for the planner, the work and the latencies of the engines of each role."""
 
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from greenroom.actors.router.engine import Engine
@@ -9,6 +9,7 @@ from greenroom.spec.topology import Role
 from greenroom.transport.messages import EngineStats, LoadReport, PoolLoad
 
 _MOST_SAMPLES = 8192  # the latest
+_MOST_REPORTED = 256
 
 
 @dataclass(slots=True)
@@ -19,7 +20,7 @@ class _Sums:
     room_s: float = 0.0
     backlog_s: float = 0.0
     quickest_s: float | None = None
-    first_tokens: deque[float] = field(default_factory=lambda: deque(maxlen=_MOST_SAMPLES))
+    first_tokens: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=_MOST_SAMPLES))
     gaps: deque[float] = field(default_factory=lambda: deque(maxlen=_MOST_SAMPLES))
 
 
@@ -42,8 +43,10 @@ class Meter:
             if stats.steps == 1 and (sums.quickest_s is None or seconds < sums.quickest_s):
                 sums.quickest_s = seconds
 
-    def add_first_token(self, engine: Engine, seconds: float) -> None:
-        self._sums[engine.status.role].first_tokens.append(seconds)
+    def add_first_token(self, engine: Engine, seconds: float, wait_s: float) -> None:
+        """`wait_s` is the estimate of its wait behind other prompts."""
+        wait_s = min(wait_s, seconds)
+        self._sums[engine.status.role].first_tokens.append((wait_s, seconds - wait_s))
 
     def report(self, engines: Iterable[Engine], now: float) -> LoadReport:
         states = {}
@@ -59,8 +62,9 @@ class Meter:
                 sums.sequence_s / seconds,
                 sums.room_s / seconds,
                 sums.backlog_s,
-                _ninetieth(sums.first_tokens),
+                _ninetieth([wait_s + own_s for wait_s, own_s in sums.first_tokens]),
                 _ninetieth(sums.gaps),
+                list(sums.first_tokens)[:: 1 + len(sums.first_tokens) // _MOST_REPORTED],
             )
             for role, sums in self._sums.items()
         }
@@ -69,5 +73,5 @@ class Meter:
         return LoadReport(pools, states)
 
 
-def _ninetieth(samples: deque[float]) -> float | None:
+def _ninetieth(samples: Collection[float]) -> float | None:
     return sorted(samples)[int(0.9 * len(samples))] if samples else None

@@ -37,6 +37,7 @@ class Plan:
     lender: Engine | None = None
     source: Source | None = None
     is_disaggregated: bool = False
+    wait_s: float = 0.0  # behind other prompts, where its own is computed
 
 
 @dataclass(slots=True)  # not frozen, which is slow: a placement makes one for each engine
@@ -81,16 +82,17 @@ class Placement:
         helper = None if route.deaths else self._helper(own, holder, others, len(hints), size, now)
 
         lender, blocks = (helper, len(hints)) if helper else (holder, holder.blocks)
+        wait_s = (helper or own).engine.backlog_tokens * (helper or own).token_s
         own.engine.promise(route, len(tokens) - blocks * size, hints[own.blocks :])
         if lender is own:
-            return Plan(own.engine)
+            return Plan(own.engine, wait_s=wait_s)
         if helper:
             own.engine.handed_over.add(route)
         first = max(own.blocks, lender.blocks)
         lender.engine.promise(route, (blocks - first) * size, hints[lender.blocks : blocks])
         # Only a sequence of its own makes a lender read its tiers, or wait for what it is computing.
         source = Source(lender.engine.scheduler, blocks, computes=lender.in_pool < blocks)
-        return Plan(own.engine, lender.engine, source, is_disaggregated=bool(helper))
+        return Plan(own.engine, lender.engine, source, bool(helper), wait_s)
 
     def _option(self, engine: Engine, hints: list[bytes], typical_s: float) -> Option:
         status, holds, token_s = engine.status, self._index.holds, engine.stats.token_s or typical_s

@@ -118,6 +118,7 @@ class PoolLoad(Record, frozen=True):
     backlog_s: float = 0.0  # of prompts not yet computed, at the interval's end
     ttft_s: float | None = None  # 90th percentiles. A first token counts where its prompt was computed
     itl_s: float | None = None
+    first_tokens: list[tuple[float, float]] = []  # a sample: the wait behind other prompts, and the rest
 
 
 class LoadReport(Message, frozen=True):

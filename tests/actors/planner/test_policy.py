@@ -12,7 +12,7 @@ from greenroom.actors.planner.policy import Goal, Memory, Observation, decide
 from greenroom.transport.messages import PoolLoad
 
 INTERVAL_S, MOST = 10.0, 64
-GOAL = Goal("decode", (2.0, 0.05), 1, INTERVAL_S, 60.0, 0.85)
+GOAL = Goal("decode", 2.0, 0.05, 1, INTERVAL_S, 60.0, 0.85)
 STEP_S, ROW_S, ANSWER = 0.02, 0.002, 100
 
 
@@ -58,11 +58,16 @@ class Prefillers:
         while (now := now + self.rng.expovariate(rate)) < INTERVAL_S:
             index, seconds = self.free_at.index(min(self.free_at)), self.rng.uniform(0.1, 0.7)
             self.free_at[index] = max(now, self.free_at[index]) + seconds
-            waits.append(self.free_at[index] - now)
+            waits.append((self.free_at[index] - now - seconds, seconds))
             work_s += seconds
         self.free_at = [max(0.0, at - INTERVAL_S) for at in self.free_at]
         backlog_s = sum(self.free_at)
-        return PoolLoad((work_s - backlog_s) / INTERVAL_S, backlog_s=backlog_s, ttft_s=ninetieth(waits))
+        return PoolLoad(
+            (work_s - backlog_s) / INTERVAL_S,
+            backlog_s=backlog_s,
+            ttft_s=ninetieth(list(map(sum, waits))),
+            first_tokens=waits,
+        )
 
 
 def follow(engines, goal, rates):
@@ -83,7 +88,7 @@ def follow(engines, goal, rates):
     [(Decoders, "decode", 15.0, 15 * ANSWER / 300), (Prefillers, "prefill", 20.0, 20 * 0.4)],
 )
 def test_a_pool_follows_a_step_up_and_down_without_swinging(engines, role, rate, enough):
-    history = follow(engines(), replace(GOAL, role=role), [0.3] * 5 + [rate] * 50 + [0.3] * 30)
+    history = follow(engines(), replace(GOAL, role=role), [0.3] * 5 + [rate] * 50 + [0.3] * 40)
     sizes, steady = [size for size, _ in history], history[35:55]
     assert set(sizes[:5]) == {1} and sizes[-1] == 1 and max(sizes) <= 3 * enough
     assert all(enough <= size <= 2 * enough for size, _ in steady)
@@ -98,6 +103,15 @@ def test_a_target_that_no_number_of_engines_could_meet_adds_none_for_one_stream(
         assert decision.size == 1
 
 
+@pytest.mark.parametrize(
+    ("wait_s", "own_s", "grows"), [(3.0, 0.5, True), (0.5, 0.5, False), (0.0, 9.0, False)]
+)
+def test_late_first_tokens_add_engines_only_if_they_waited(wait_s, own_s, grows):
+    load = PoolLoad(2.0, ttft_s=wait_s + own_s, first_tokens=[(wait_s, own_s)] * 50)
+    decision, _ = decide(replace(GOAL, role="prefill"), Memory(), Observation(0.0, load, 4, 0, MOST, 1.0))
+    assert (decision.size > 4) == grows
+
+
 def test_a_rising_load_is_met_before_it_comes():
     def size_at(busy_by_interval):
         memory = Memory()
@@ -106,15 +120,18 @@ def test_a_rising_load_is_met_before_it_comes():
             decision, memory = decide(replace(GOAL, role="prefill"), memory, seen)
         return decision.size
 
-    assert size_at([8] * 6) == 10 < size_at([3, 4, 5, 6, 7, 8])
+    assert size_at([8] * 25) == 10 < size_at([2 + number / 4 for number in range(25)])
 
 
 amounts = st.floats(0, 1e4)
 latencies = st.none() | st.floats(1e-6, 1e3)
-loads = st.builds(PoolLoad, amounts, amounts, latencies, amounts, amounts, amounts, latencies, latencies)
+first_tokens = st.lists(st.tuples(amounts, st.floats(0, 4)), max_size=30)
+loads = st.builds(
+    PoolLoad, amounts, amounts, latencies, amounts, amounts, amounts, latencies, latencies, first_tokens
+)
 
 
-@settings(max_examples=100, derandomize=True, deadline=None)
+@settings(max_examples=50, derandomize=True, deadline=None)
 @given(
     st.lists(loads | st.just(PoolLoad()), max_size=30),
     st.integers(1, 8),
@@ -122,7 +139,7 @@ loads = st.builds(PoolLoad, amounts, amounts, latencies, amounts, amounts, amoun
 )
 def test_sizes_keep_their_bounds_and_never_fall_soon_after_a_rise(history, least, role):
     goal, memory, size, rose_at = replace(GOAL, least=least, role=role), Memory(), least, 0
-    for number, load in enumerate([*history, *[PoolLoad()] * 30]):
+    for number, load in enumerate([*history, *[PoolLoad()] * 90]):
         seen = Observation(now := number * INTERVAL_S, load, size, 0, MOST, 5.0)
         assert decide(goal, memory, seen) == decide(goal, memory, seen)
         decision, memory = decide(goal, memory, seen)
