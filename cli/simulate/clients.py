@@ -3,6 +3,7 @@
 import math
 from array import array
 from collections import Counter
+from itertools import accumulate
 from typing import NamedTuple
 
 from greenroom.cli.simulate.costs import Front
@@ -43,10 +44,10 @@ class Clients:
         self._open = len(load)
         self._spare_ttfts = targets.spare(len(load))
         self._spare_itls = targets.spare(sum(each.max_tokens - 1 for each in load))
-        for number, each in enumerate(load):
-            world.at(
-                each.at + front.request_s + front.prompt_token_s * each.prompt_tokens, self._send, number
-            )
+        # The tokenizer keeps requests in order, so a short prompt overtakes no long one.
+        ready = (each.at + front.request_s + front.prompt_token_s * each.prompt_tokens for each in load)
+        for number, at in enumerate(accumulate(ready, max)):
+            world.at(at, self._send, number)
 
     @property
     def missed(self) -> list[str]:

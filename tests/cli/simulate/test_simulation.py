@@ -74,6 +74,11 @@ def test_a_lone_request_takes_the_time_of_its_steps(simulate, capsys, in_flight)
     assert capsys.readouterr().out.startswith("SIMULATION")
 
 
+def test_requests_pass_the_front_in_order(simulate):
+    result = simulate([(0, 200, 1), (0, 1, 1)], costs=COSTS + "front = { prompt_token_s = 1e-3 }")
+    assert mean_ms(result, "ttft") == pytest.approx(200 + 209 + 10 / 2)
+
+
 def test_a_queue_waits_as_long_as_theory_says(simulate):
     """Pollaczek and Khinchine: half busy with equal jobs, the mean wait is half a job."""
     result = simulate(poisson(1 / 0.05, 6000, 16, 1), "--max-num-seqs", 1)
