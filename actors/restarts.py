@@ -12,15 +12,19 @@ def is_expendable(topology: Topology, hosts: list[str]) -> bool:
     """Whether the server can go on without these hosts."""
     lost = {name: actor for name, actor in topology.actors.items() if actor.host in hosts}
 
-    def has_stand_in(model: str) -> bool:
-        # With nodes, another engine can join at any time.
-        return bool(topology.nodes or set(topology.serving(model, "scheduler")) - set(lost))
+    def has_stand_in(model: str, kind: str) -> bool:
+        # With nodes, another can join at any time.
+        others = (name for name in topology.serving(model, kind) if name not in lost)
+        return bool(topology.nodes) or any(
+            kind == "scheduler" or not topology.host_of(name).standby for name in others
+        )
 
     return all(
-        actor.kind in (*OPTIONAL_KINDS, "planner", "experts")  # whose share the others take
+        actor.kind in (*OPTIONAL_KINDS, "planner")
+        or (actor.kind == "experts" and has_stand_in(actor.model, "experts"))
         or (actor.kind == "gateway" and name != topology.gateway)
         or (actor.kind == "tokenizer" and topology.gateway_of(name) != topology.gateway)
-        or (actor.kind in RESTART_TOGETHER and has_stand_in(actor.model))
+        or (actor.kind in RESTART_TOGETHER and has_stand_in(actor.model, "scheduler"))
         for name, actor in lost.items()
     )
 

@@ -52,7 +52,7 @@ class Shutdown:
             log.info(
                 "Leaving the cluster once this node's sequences have ended. Signal again to stop at once."
             )
-            is_flushed = await self._ask(self._running("scheduler"), Leave(), timeout_s)
+            is_flushed = await self._ask(self._running("scheduler", "rank", "experts"), Leave(), timeout_s)
         if not is_flushed:
             await self._ask(
                 [name for name in self._running("scheduler") if self._can_flush(name)], Drain(), _FLUSH_S
@@ -86,9 +86,11 @@ class Shutdown:
     def _is_here(self, actor: str) -> bool:
         return self._topology.node_of(actor) == self._deployment.node
 
-    def _running(self, kind: str) -> list[str]:
+    def _running(self, *kinds: str) -> list[str]:
         actors = self._topology.actors
-        return [name for name, actor in actors.items() if actor.kind == kind and self._is_running(actor.host)]
+        return [
+            name for name, actor in actors.items() if actor.kind in kinds and self._is_running(actor.host)
+        ]
 
     def _has_lasting_tier(self, actor: str) -> bool:
         """Whether a later server can use its model's blocks."""

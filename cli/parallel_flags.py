@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from greenroom.cli.flags import flag_name, integer
 from greenroom.spec.block_layout import PAGE_TOKENS
+from greenroom.spec.cache_shape import shape_cache
 from greenroom.spec.errors import SetupError
 from greenroom.spec.families.foreign import TRANSFORMERS
 from greenroom.spec.options import ServedModel
@@ -92,7 +93,7 @@ def check_parallel_flags(flags: argparse.Namespace, topology: Topology, model: s
 def fit_to_layouts(
     served: ServedModel, topology: Topology, model: str, flags: argparse.Namespace
 ) -> ServedModel:
-    """Checks that the model can be divided so. Its blocks may grow, since a stripe of one is whole pages."""
+    """Checks that the model can be divided so. Every engine's blocks grow to suit any one's stripes."""
     config, layouts = served.checkpoint.config, engine_layouts(topology, model, flags)
     experts_are_apart = bool(topology.serving(model, "experts"))
     if not experts_are_apart and all(layout == Layout() for layout in layouts.values()):
@@ -115,6 +116,12 @@ def fit_to_layouts(
     for worker, layout in layouts.items():
         name, engine = topology.engine_of(worker)
         check_layout(config, layout, f"`{{}}` in [engines.{name}]".format if engine.layout else flag_name)
+    has_groups = len(shape_cache(config.cache_stores, PAGE_TOKENS, "float16").groups) > 1
+    if has_groups and len(set(layouts.values())) > 1:
+        raise SetupError(
+            f"The engines of {flags.model} have different layouts, but its blocks hold windows or states.",
+            "Only blocks without those can pass between layouts. Give the engines the same sizes.",
+        )
     pages = math.lcm(*(layout.context for layout in layouts.values()))
     return replace(
         served, batch=replace(served.batch, block_size=round_up(served.batch.block_size, pages * PAGE_TOKENS))

@@ -6,8 +6,9 @@ from collections import defaultdict
 from msgspec.structs import replace
 
 from greenroom.cli.drafter_shares import drafter_options, drafter_weight
-from greenroom.spec.machine import allowed_cpus, usable_cores
-from greenroom.spec.options import ServedModel, WorkerOptions, likely_device
+from greenroom.spec.errors import SetupError
+from greenroom.spec.machine import allowed_cpus, free_memory, usable_cores
+from greenroom.spec.options import Neighbours, ServedModel, WorkerOptions, likely_device
 from greenroom.spec.parallel import Layout, Share
 from greenroom.spec.topology import Topology
 
@@ -31,8 +32,16 @@ def share_out(
         here = {worker: everywhere[worker] for worker in topology.on_node(node, name, *_COMPUTING_KINDS)}
         # Models may well be busy in turn, but one model's engines are there to be busy together.
         runners |= here | _divide_cores(topology, here)
-        if model.checkpoint.task == "generate":
-            claims |= dict.fromkeys(topology.on_node(node, name, "worker", "rank"), 1.0)
+        for part in here:
+            is_trusted = not topology.nodes and topology.actors[part].kind != "worker"
+            neighbours = _neighbours(topology, part, here)
+            runners[part] = replace(runners[part], neighbours=neighbours, hashes_weights=not is_trusted)
+            # An expert worker has no cache, but on a card its weights come out of the same budget.
+            keeps_cache = model.checkpoint.task == "generate" and topology.actors[part].kind != "experts"
+            if keeps_cache or (
+                topology.actors[part].kind == "experts" and likely_device(here[part]) != "cpu"
+            ):
+                claims[part] = 1.0
         for drafter in topology.on_node(node, name, "drafter") if model.draft.model else ():
             worker = topology.peer(drafter, "worker")
             runners[drafter] = drafter_options(topology, drafter, model, (everywhere | runners)[worker])
@@ -46,6 +55,16 @@ def share_out(
         name: replace(runners[name], memory_share=claim / totals[likely_device(runners[name])])
         for name, claim in claims.items()
     }
+
+
+def _neighbours(topology: Topology, name: str, here: dict[str, WorkerOptions]) -> Neighbours | None:
+    on_cpu = [other for other, options in here.items() if likely_device(options) == "cpu"]
+    if name not in on_cpu or topology.actors[name].kind == "experts":
+        return None
+    ranks = tuple(here[rank].share for rank in topology.ranks_of(name) if rank in on_cpu and rank != name)
+    holders = [each for each in topology.peers(name, "experts") if not topology.host_of(each).standby]
+    experts = sum(each in on_cpu for each in holders) / max(1, len(holders))
+    return Neighbours(free_memory(), ranks, experts) if ranks or experts else None
 
 
 def _divide_budget(
@@ -68,6 +87,7 @@ def _on_devices(topology: Topology, model: str, options: WorkerOptions) -> dict[
         for name in topology.serving(model, *_COMPUTING_KINDS)
     }
     workers |= _on_further_cards(topology, workers)
+    _check_cards(topology, workers)
     if all(worker.device == "cpu" for worker in workers.values()):
         return workers
     # The flags for a GPU are meant for the model's other engines.
@@ -84,10 +104,11 @@ def _on_further_cards(topology: Topology, workers: dict[str, WorkerOptions]) -> 
     unplaced = [
         name
         for name, worker in workers.items()
-        if topology.actors[name].kind != "worker"
+        if (topology.actors[name].kind != "worker" or topology.peers(name, "rank"))
         and not topology.host_of(name).device
         and likely_device(worker) != "cpu"
     ]
+    unplaced.sort(key=lambda name: (topology.actors[name].kind == "experts", topology.actors[name].engine))
     taken = {
         (topology.node_of(name), likely_device(own)) for name, own in workers.items() if name not in unplaced
     }
@@ -100,6 +121,18 @@ def _on_further_cards(topology: Topology, workers: dict[str, WorkerOptions]) -> 
         taken.add((node, card))
         placed[name] = replace(workers[name], device=card)
     return placed
+
+
+def _check_cards(topology: Topology, workers: dict[str, WorkerOptions]) -> None:
+    for name in (name for name in workers if topology.actors[name].kind == "worker"):
+        holders: dict[tuple[str, str], str] = {}
+        for rank in topology.ranks_of(name):
+            card = likely_device(workers[rank])
+            if card != "cpu" and (other := holders.setdefault((topology.node_of(rank), card), rank)) != rank:
+                raise SetupError(
+                    f"{other} and {rank} are ranks of one engine, and both are on {card}.",
+                    "NCCL needs a card for each. Change one host's `device`.",
+                )
 
 
 def _divide_cores(topology: Topology, workers: dict[str, WorkerOptions]) -> dict[str, WorkerOptions]:

@@ -133,13 +133,15 @@ class CacheShape:
         return low * self.block_size
 
 
-def shape_cache(stores: Sequence[Store], least_block_size: int, kv_dtype: str) -> CacheShape:
+def shape_cache(
+    stores: Sequence[Store], least_block_size: int, kv_dtype: str, stripes: int = 1
+) -> CacheShape:
     lasting = tuple(store for store in stores if store.reach is None)
     if not lasting:  # prefixes are found by group 0, so it must exist
         lasting = tuple(store for store in stores if store.every)
     passing = [store for store in stores if store not in lasting]
 
-    unit = math.lcm(PAGE_TOKENS, *(store.every or 1 for store in stores))
+    unit = math.lcm(stripes * PAGE_TOKENS, *(store.every or 1 for store in stores))
     states = [store.block_bytes(unit, kv_dtype) for store in passing if not store.every]
     # A block is made long enough for any one state to fit in it, and all of them in a few.
     needed = max([*states, ceil_div(sum(states), _STATE_GROUPS)])

@@ -48,6 +48,14 @@ class BatchOptions(msgspec.Struct, frozen=True, kw_only=True):
         return min(self.max_num_seqs + self.extra_output_rows, self.max_num_batched_tokens)
 
 
+class Neighbours(msgspec.Struct, frozen=True):
+    """The other parts of a model that load into the same machine's memory as a rank."""
+
+    free_bytes: int  # before any of them started
+    ranks: tuple[Share, ...]
+    experts: float  # the part of all experts
+
+
 class WorkerOptions(msgspec.Struct, frozen=True, kw_only=True):
     """None means that the worker chooses."""
 
@@ -71,6 +79,8 @@ class WorkerOptions(msgspec.Struct, frozen=True, kw_only=True):
     sparse_threshold: float | None = None
     hisparse_bytes: int | None = None  # of the host's memory
     share: Share = Share()
+    neighbours: Neighbours | None = None
+    hashes_weights: bool = True  # one that reads the same files as its worker need not
 
 
 def likely_device(worker: WorkerOptions) -> str:

@@ -86,7 +86,7 @@ def plan_sparsity(
     changed = _changed_stores(config, method) if method else []
     run = _RUNS.get(method or "")
     bounds = {store.layer: bounds_store(store, run, kv_dtype) for store in changed if run}
-    shape = shape_cache([*stores, *bounds.values()], block_size, kv_dtype)
+    shape = shape_cache([*stores, *bounds.values()], block_size, kv_dtype, options.share.layout.context)
     if run:  # a state may have made blocks longer
         shape = shape_cache(
             [*stores, *bounds.values()], round_up(shape.block_size, run * SHELF_RUNS), kv_dtype

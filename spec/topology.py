@@ -219,7 +219,13 @@ class Topology(msgspec.Struct, frozen=True):
         for number in range(len(self.ranks_of(worker)), count):
             rank = f"{name}.rank{number}"
             host = engine.rank_hosts[number - 1] if engine.rank_hosts else rank
-            hosts.setdefault(host, replace(beside, device=device_after(beside.device, number), kv_port=None))
+            device, taken = (
+                beside.device,
+                {each.device for each in hosts.values() if each.node == beside.node},
+            )
+            while device not in (None, "cpu") and device in taken:
+                device = device_after(device, 1)
+            hosts.setdefault(host, replace(beside, device=device, kv_port=None))
             actors[rank] = replace(own, kind="rank", host=host)
         return replace(self, hosts=hosts, actors=actors)
 

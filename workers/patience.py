@@ -8,18 +8,18 @@ class Patience:
     """The other process has a watchdog of its own, and every wait in here has a deadline."""
 
     def __init__(self) -> None:
-        self._is_waiting = False
+        self._waits = 0
         self._count = 0
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
-        self._is_waiting = True
+        self._waits += 1
         try:
             yield
         finally:
-            self._is_waiting = False
+            self._waits -= 1
             self._count += 1
 
     def progress(self) -> int:
-        self._count += self._is_waiting
+        self._count += self._waits
         return self._count

@@ -89,7 +89,7 @@ def start_runner(
     share, layout = options.share, options.share.layout
     # With several ranks, the collectives would have to take turns too.
     lanes = Lanes(backend) if not share.has_experts and layout.num_ranks == 1 else None
-    weight_bytes = loader.own_bytes(build) + (head.weight_bytes if head else 0)
+    weight_bytes = loader.bytes_of(share, build) + (head.weight_bytes if head else 0)
     program = _Program(weight_bytes, partial(loader.load, build), (head or lanes or backend).compile)
     rows = (batch.max_num_batched_tokens, batch.max_output_rows)
     shape = rank_cache_shape(config, sparse.shape, share)
@@ -113,8 +113,13 @@ def start_runner(
         # A step can be queued behind another only where one process has all that both need.
         runner = (OverlappingRunner if share == Share() else Runner)(backend, executor, len(shape.groups))
     else:
+        free = free_memory()
+        if neighbours := options.neighbours:
+            expert_bytes = loader.weight_bytes - loader.bytes_of(Share(has_experts=False), build)
+            weight_bytes += sum(loader.bytes_of(other, build) for other in neighbours.ranks)
+            free, weight_bytes = neighbours.free_bytes, weight_bytes + int(neighbours.experts * expert_bytes)
         plan = plan_cache(
-            config, options, batch, shape, weight_bytes, free_memory(), head.working_bytes if head else 0
+            config, options, batch, shape, weight_bytes, free, head.working_bytes if head else 0
         )
         _log_lines(plan.explanation)
         capacity = replace(capacity, num_blocks=plan.num_blocks)
@@ -138,6 +143,7 @@ def start_runner(
         has_sparse_answers=bool(sparse.bounds),
         voters=sparse.voters,
         stages=layout.pipeline,
+        is_on_gpu=isinstance(backend, DeviceBackend),
     )
     if head:
         runner.head, cache = head.head, head.describe(cache)

@@ -18,6 +18,7 @@ from greenroom.transport.messages import (
     Held,
     Hold,
     Holding,
+    HostState,
     HostStatus,
     Roster,
     SetHosts,
@@ -28,18 +29,30 @@ log = logging.getLogger(__name__)
 _MEMORY = 2000  # the mean load of an expert at which older work begins to fade
 _EVIDENCE = 100  # and that which must be seen between two rebalancings
 
+Kind = tuple[str, bytes]  # numerics and weights, which all of a model's expert workers must share
+
 
 @dataclass(eq=False)
 class Member:
     host: str
     can_stop: bool  # nothing else runs on its host
     is_wanted: bool
-    is_standby: bool = False
+    state: HostState = "starting"
     is_awaited: bool = True  # its share is kept for it while it is away
+    is_leaving: bool = False
     is_refused: bool = False
+    kind: Kind | None = None
     held: Held | None = None  # while it is up
     order: Held = field(default_factory=dict)
     absence: int = 0  # counts its goings
+
+    @property
+    def is_standby(self) -> bool:
+        return self.state == "standby"
+
+    @property
+    def has_experts(self) -> bool:
+        return any((self.held or {}).values())
 
 
 @dataclass(frozen=True)
@@ -55,7 +68,7 @@ class Balancer(Actor):
         self._limits = deployment.topology.supervision
         self._count = deployment.model_of(runtime.name).checkpoint.config.num_local_experts
         self._members: dict[str, Member] = {}
-        self._numerics: str | None = None
+        self._kind: Kind | None = None
         self._owners: dict[int, list[str]] = {}  # by layer
         self._placed_on: dict[int, list[str]] = {}  # the workers that there were then
         self._loads: dict[int, list[float]] = {}
@@ -69,8 +82,7 @@ class Balancer(Actor):
             case Holding(worker) if worker in self._members:
                 self._hear(self._members[worker], message)
             case PeerDown(worker) if member := self._members.get(worker):
-                member.held, member.order, member.is_refused = None, {}, False
-                self._await(worker, self._limits.hang_timeout_s)
+                self._lose(worker, member)
             case Overdue(worker, absence) if (
                 member := self._members.get(worker)
             ) and member.absence == absence:
@@ -98,7 +110,7 @@ class Balancer(Actor):
                     member = self._members[name] = known.get(name) or Member(
                         host, len(status.actors) == 1, not is_standby
                     )
-                    member.is_standby = is_standby
+                    member.state = status.state
                     if name not in known:
                         self._await(name, self._limits.start_timeout_s)
 
@@ -108,21 +120,30 @@ class Balancer(Actor):
         self.post(Overdue(worker, member.absence), seconds)
 
     def _hear(self, member: Member, news: Holding) -> None:
-        self._numerics = self._numerics or news.numerics
         if member.held is None:
-            member.held, member.is_awaited, member.is_refused = {}, True, news.numerics != self._numerics
-            if member.is_refused:
-                log.error(
-                    "%s gets no experts: it has %s, and the others %s",
-                    news.worker,
-                    news.numerics,
-                    self._numerics,
-                )
+            member.held, member.is_awaited, member.kind = {}, True, (news.numerics, news.weights_key)
             if any(news.held.values()) and not self._has_seen_service:  # so this is no first start
                 for name in self._members:
                     self._await(name, self._limits.hang_timeout_s)
         self._has_seen_service |= any(news.held.values())
         member.held |= news.held
+        member.is_leaving = news.is_leaving
+
+    def _lose(self, worker: str, member: Member) -> None:
+        """It is waited for, unless it meant to go, or died before it had its share and may do so again."""
+        member.is_awaited = not member.is_leaving and member.held == member.order
+        member.held, member.order, member.is_refused, member.is_leaving = None, {}, False, False
+        self._await(worker, self._limits.hang_timeout_s)
+
+    def _refuse_the_odd(self) -> None:
+        """Those that have experts are in use, so they set the kind."""
+        up = {name: member for name, member in self._members.items() if member.held is not None}
+        kinds = [member.kind for member in up.values() if member.has_experts] + [self._kind]
+        self._kind = next(filter(None, [*kinds, *(member.kind for member in up.values())]), None)
+        for name, member in up.items():
+            if member.kind != self._kind and not member.is_refused:
+                log.error("%s gets no experts: its weights or numerics differ from the others'", name)
+            member.is_refused = member.kind != self._kind
 
     def _count_loads(self, reported: dict[int, list[float]]) -> None:
         for layer, new in reported.items():
@@ -154,8 +175,15 @@ class Balancer(Actor):
     def _direct(self) -> None:
         """Brings the placement, each worker's order and the hosts into line with all that is known."""
         members = self._members
+        if any(member.state == "running" and member.held is None for member in members.values()):
+            return  # it is about to say what it holds
+        self._refuse_the_odd()
         up = {name: member.held for name, member in members.items() if member.held is not None}
-        usable = [name for name, member in members.items() if member.is_wanted and not member.is_refused]
+        usable = [
+            name
+            for name, member in members.items()
+            if member.is_wanted and not (member.is_refused or member.is_leaving)
+        ]
         # If all that are wanted stay away, those that were to leave go on.
         workers = [name for name in usable if members[name].is_awaited] or [
             n for n in up if not members[n].is_refused
@@ -168,7 +196,7 @@ class Balancer(Actor):
                 members[name].order = order
                 self.send(name, Hold(order))
         for name, member in members.items():
-            is_needed = member.is_wanted or name in workers or any((member.held or {}).values())
+            is_needed = member.is_wanted or name in workers or member.has_experts
             if member.can_stop and is_needed == member.is_standby:
                 self.send(SUPERVISOR, SetHosts([member.host], is_needed))
 
@@ -199,7 +227,7 @@ class Balancer(Actor):
             self._loads[layer][id] for layer, own in held.items() if layer in self._loads for id in own
         )
         figures = (sum(map(len, held.values())), round(load / total, 4) if total else 0.0)
-        if not member.is_wanted:
+        if member.is_leaving or not member.is_wanted:
             return ExpertRow(
                 name,
                 "leaving" if figures[0] or (member.can_stop and not member.is_standby) else "standby",

@@ -101,7 +101,7 @@ class SchedulerActor(Actor):
         if self._events:  # a model may need longer blocks than were asked for
             self._events.block_size = ready.cache.block_size
         self._scheduler = scheduler = Scheduler(model.batch, ready.cache, model.sessions, self._events)
-        self._speculation.cost = StepCost(is_on_gpu=scheduler.overlaps)
+        self._speculation.cost = StepCost(is_on_gpu=ready.cache.is_on_gpu)
         if ready.cache.head_guesses:
             self._speculation.head = HeadSource(self._worker, ready.cache)
         if staging := ready.staging:

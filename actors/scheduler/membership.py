@@ -33,7 +33,8 @@ class Membership:
         self._max_sequences = deployment.model_of(runtime.name).batch.max_num_seqs
         self._status: EngineStatus | None = None
         self._router_is_up = False
-        self._is_leaving = False
+        self._is_leaving = self._has_left = False
+        self._waiting: set[str] = set()  # for it to have left
         self._isolating: int | None = None  # for this sequence, until the steps in flight are done
 
     @property
@@ -53,8 +54,11 @@ class Membership:
             case PeerUp(self._router) | PeerDown(self._router):
                 self._router_is_up, self._isolating = isinstance(message, PeerUp), None
                 self._announce()
-            case Leave():
+            case Leave(rank) if self._has_left:
+                self._runtime.send(rank or SUPERVISOR, Drained())
+            case Leave(rank):
                 self._is_leaving = True
+                self._waiting.add(rank or SUPERVISOR)
                 self._announce()
             case Isolate(sequence_id):
                 self._isolating = sequence_id
@@ -70,7 +74,9 @@ class Membership:
             self._isolating = None
 
     def drained(self) -> None:
-        self._runtime.send(SUPERVISOR, Drained())
+        for asker in self._waiting or [SUPERVISOR]:
+            self._runtime.send(asker, Drained())
+        self._has_left, self._waiting = self._is_leaving, set()
 
     def _announce(self) -> None:
         if self._status and self._router_is_up:

@@ -20,7 +20,6 @@ from greenroom.kv.sizing import (
     wanted_length,
     working_bytes,
 )
-from greenroom.spec.block_layout import PAGE_TOKENS
 from greenroom.spec.cache_shape import CacheShape, Store, Tails
 from greenroom.spec.errors import SetupError
 from greenroom.spec.families import parse_model_config
@@ -30,7 +29,7 @@ from greenroom.spec.model_config import ModelConfig
 from greenroom.spec.options import CPU_STEP_TOKENS, GPU_STEP_TOKENS, BatchOptions, WorkerOptions
 from greenroom.spec.parallel import Layout, Share
 from greenroom.spec.sharding import check_layout, rank_cache_shape
-from greenroom.spec.sizes import ceil_div, format_size, round_up
+from greenroom.spec.sizes import ceil_div, format_size
 from greenroom.spec.sparse_plan import SparsePlan, check_hisparse_device, plan_sparsity
 from greenroom.spec.text_files import read_json_object
 from greenroom.workers.loading.counting import CountingWeights
@@ -118,9 +117,7 @@ def make_plan(
     check_layout(config, layout, flag_name)
     if layout.num_ranks > 1 and (options.sparse_attention or options.hisparse_bytes is not None):
         raise SetupError("Parallel ranks cannot be used with sparse attention's flags.", "Leave one out.")
-    sparse = plan_sparsity(
-        config, options, round_up(batch.block_size, layout.context * PAGE_TOKENS), kv_dtype
-    )
+    sparse = plan_sparsity(config, replace(options, share=Share(layout)), batch.block_size, kv_dtype)
     cache = _describe(sparse.shape, length)
 
     def rank_pool(share: Share) -> CachePlan:

@@ -230,6 +230,23 @@ def test_ranks_and_expert_workers_take_the_next_free_cards(deploy, tmp_path):
     assert not deployed.workers["worker"].share.has_experts
 
 
+@pytest.mark.parametrize(
+    ("hosts", "flags", "cards"),
+    [('[hosts]\na.device = "cuda:0"\nb.device = "cuda:1"\n', (), "0213"), ("", ("--device", "cuda"), "0123")],
+)
+def test_several_engines_ranks_share_no_card(deploy, hosts, flags, cards):
+    workers = deploy(f"{hosts}[engines.a]\n[engines.b]\n", "--tensor-parallel-size", "2", *flags).workers
+    assert (
+        "".join(workers[name].device[-1] for name in ("a.worker", "a.rank1", "b.worker", "b.rank1")) == cards
+    )
+
+
+def test_engines_of_a_model_with_windows_need_one_layout(deploy, tmp_path):
+    TINY["gemma3_text"](tmp_path)
+    with pytest.raises(SetupError, match="Give the engines the same sizes"):
+        deploy("[engines.a]\npipeline_parallel_size = 2\n[engines.b]\n", model=tmp_path)
+
+
 def test_context_parallelism_takes_its_tensor_ranks_and_longer_blocks(deploy):
     deployed = deploy("default", "--decode-context-parallel-size", "2")
     assert len(deployed.workers) == 2 and deployed.models[""].batch.block_size == 32
@@ -240,6 +257,12 @@ def test_context_parallelism_takes_its_tensor_ranks_and_longer_blocks(deploy):
     [
         ("default", "--tensor-parallel-size 4", "is 4, which does not divide .* 6 .*\nChoose from 1, 2, 6."),
         ("default", "--tensor-parallel-size 3", "2 KV heads.\nChoose from 1, 2, 6."),
+        (
+            '[hosts]\na.device = "cuda:1"\nb.device = "cuda:1"\n'
+            '[engines.a]\ntensor_parallel_size = 2\nrank_hosts = ["b"]\n',
+            "",
+            "both are on cuda:1",
+        ),
         ("[engines.a]\ntensor_parallel_size = 5\n", "", r"`tensor_parallel_size` in \[engines.a\] is 5"),
         ("default", "--tensor-parallel-size 6 --decode-context-parallel-size 4", "Choose from 1, 2, 3, 6."),
         ("default", "--pipeline-parallel-size 3", "2 layers make at most 2 stages"),

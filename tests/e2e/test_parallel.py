@@ -1,6 +1,8 @@
 """Engines of several ranks, in real processes."""
 
+import os
 import random
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -82,10 +84,20 @@ def test_ranks_on_two_nodes_restart_together(tiny, plain, tmp_path):
         tokenizer = {{ host = "front" }}
         router = {{ host = "front" }}
     """)
-    with Node(file, "a", key, tiny, *SMALL) as server, Node(file, "b", key, tiny, *SMALL):
+    with Node(file, "a", key, tiny, *SMALL) as server, Node(file, "b", key, tiny, *SMALL) as other_node:
         server.wait_healthy()
         assert streamed(server, killing(server, "worker")) == plain["stream"]
         wait_until(lambda: server.actor("rank")["restarts"] == 1)
+
+        assert streamed(server, other_node.process.terminate) == plain["stream"]
+        assert other_node.process.wait() == 0
+
+        changed = shutil.copytree(tiny, tmp_path / "changed")
+        with (changed / "model.safetensors").open("r+b") as weights:
+            weights.seek(-20_000, os.SEEK_END)  # where no node's sample of them looks
+            weights.write(b"\x01\x02")
+        with Node(file, "b", key, changed, *SMALL):
+            server.wait_log("The ranks of an engine differ")
 
 
 def test_experts_go_from_one_to_two_to_three_to_one_workers_while_serving(tmp_path):

@@ -12,7 +12,7 @@ from greenroom.spec.options import BatchOptions, Deployment, ServedModel, Worker
 from greenroom.spec.parallel import LAYOUT_KEYS, Share
 from greenroom.spec.topology import SUPERVISOR
 from greenroom.transport.actor import PeerDown
-from greenroom.transport.messages import AskExperts, HostStatus, Roster
+from greenroom.transport.messages import AskExperts, Drained, HostStatus, Roster
 from greenroom.workers.experts.actor import ExpertWorker
 from greenroom.workers.experts.bank import Bank
 from greenroom.workers.experts.caller import Errand
@@ -39,6 +39,7 @@ class ExpertEngine(Engine):
         self.deployment = Deployment(topology=topology, models={"": model}, workers={"worker": attention})
         self.rng, self.meanwhile = random.Random(seed), lambda: None
         self.links, self.timers, self.answers, self.most_errands = defaultdict(deque), [], [], 0
+        self.drained = []
         self.experts = topology.serving("", "experts")
         self.stopped = {name for name in self.experts if topology.hosts[name].standby}
 
@@ -112,7 +113,9 @@ class ExpertEngine(Engine):
             return False
         ends = self.rng.choice(busy)
         message, to = self.links[ends].popleft(), ends[1]
-        if to == SUPERVISOR:
+        if isinstance(message, Drained):
+            self.drained.append(ends[0])
+        elif to == SUPERVISOR:
             self._set_hosts(message)
         elif to.endswith(" jobs"):
             message[1](message[0]())

@@ -26,7 +26,7 @@ from support.engine import Engine
 class RankedEngine(Engine):
     def __init__(self, path, layout, batch=None, timeout_s=60, **options):
         self.checkpoint, self.layout = find_checkpoint(str(path)), layout
-        self.batch = replace(batch or BatchOptions(), block_size=16 * layout.context)
+        self.batch = batch or BatchOptions()
         shares = [Share(layout, rank) for rank in range(layout.num_ranks)]
         self.groups = [Collectives(share, Patience()) for share in shares]
         self.runners, caches = zip(*map(partial(self._start, options), shares, self.groups), strict=True)

@@ -4,11 +4,14 @@ import random
 from array import array
 
 import pytest
+from msgspec.structs import replace
 
 from greenroom.cli.hub import find_checkpoint
 from greenroom.kernels.backend import SequenceState
-from greenroom.spec.options import BatchOptions
-from greenroom.transport.messages import ExpertLoads
+from greenroom.spec.errors import SetupError
+from greenroom.spec.options import BatchOptions, WorkerOptions
+from greenroom.transport.messages import ExpertLoads, Leave
+from greenroom.workers.experts.bank import Bank
 from greenroom.workers.experts.lanes import halves
 from support.checkpoints import write_checkpoint
 from support.engine import Engine
@@ -89,6 +92,39 @@ def test_experts_are_rebalanced_by_their_load(moe):
     hot = engine.actors[engine.experts[0]]._held[0][:2]
     engine.actors[BALANCER].handle(ExpertLoads({0: [5000.0 if id in hot else 100.0 for id in range(7)]}))
     assert [row.load for row in engine.rows()] == pytest.approx([0.5, 0.5], abs=0.02)
+
+
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("difference", ["numerics", "weights_key"])
+def test_a_worker_that_differs_is_refused_and_disturbs_nothing(seed, difference, moe, monkeypatch):
+    engine, submits = ExpertEngine(moe, 1, 2, seed), requests(0, count=1, longest=20, new_tokens=4)
+    expected, start = engine.generate(submits), Bank.__init__
+
+    def start_oddly(bank, *arguments):
+        start(bank, *arguments)
+        setattr(bank, difference, getattr(bank, difference) * 2)
+
+    monkeypatch.setattr(Bank, "__init__", start_oddly)
+    engine.ask(2)
+    for _ in range(2):
+        assert [(row.state, row.experts) for row in engine.rows()] == [("serving", 14), ("refused", 0)]
+        engine.kill(BALANCER)
+        engine.start(BALANCER)
+    assert engine.generate(submits) == expected
+
+
+def test_a_worker_whose_node_stops_hands_over_its_experts_first(moe):
+    engine = ExpertEngine(moe, 2)
+    engine.meanwhile = lambda: engine.caller.has_all or pytest.fail("an expert has no worker")
+    engine.actors[engine.experts[0]].handle(Leave())
+    assert not engine.drained
+    assert [row.experts for row in engine.rows()] == [0, 14] and engine.drained == [engine.experts[0]]
+
+
+def test_a_missing_expert_is_found_at_the_start(moe):
+    tensors = {name: each for name, each in moe.tensors.items() if "1.mlp.experts.6.up" not in name}
+    with pytest.raises(SetupError, match=r"lacks the tensor model\.layers\.1\.mlp\.experts\.6\.up_proj"):
+        Bank(replace(moe, tensors=tensors), WorkerOptions(threads=1))
 
 
 def test_a_size_that_is_not_declared_is_refused(moe):

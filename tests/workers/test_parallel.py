@@ -1,14 +1,16 @@
 """Every layout against a single worker, and against transformers."""
 
 import functools
+import re
 
 import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from greenroom.cli.hub import find_checkpoint
 from greenroom.spec.errors import SetupError
-from greenroom.spec.options import BatchOptions
-from greenroom.spec.parallel import Layout
+from greenroom.spec.options import BatchOptions, Neighbours
+from greenroom.spec.parallel import Layout, Share
 from support.checkpoints import write_checkpoint
 from support.engine import Engine, oracle_logits
 from support.family_checks import ALONE, TOKENS, requests
@@ -129,6 +131,27 @@ def test_blocks_of_several_groups_come_back_whole(written):
     engine.move([3, 1], data)
     assert np.array_equal(engine.move([1, 3])[1], data[::-1])
     assert engine.cache.numerics.endswith("/tp2/dcp2/pp2")
+
+
+@pytest.mark.parametrize(("family", "kv_dtype"), [("qwen3_5", "fp8"), ("granite_hybrid", "int8")])
+def test_blocks_that_states_lengthen_still_hold_whole_pages_of_each_stripe(family, kv_dtype, written):
+    engine = RankedEngine(written(family)[0], Layout(2, 1, 2), kv_cache_dtype=kv_dtype)
+    assert engine.cache.block_size % 32 == 0 and np.isfinite(engine.logits(TOKENS[:40])).all()
+
+
+def test_heads_that_would_split_a_group_of_weights_are_refused(written):
+    with pytest.raises(SetupError, match="would split the groups of 32"):
+        RankedEngine(written("llama")[0], Layout(2), quantization="q4_0")
+
+
+def test_a_rank_counts_the_weights_of_those_beside_it(written):
+    folder, layout = written("mixtral")[0], Layout(2)
+    whole = sum(tensor.end - tensor.start for tensor in find_checkpoint(str(folder)).tensors.values())
+    beside = Neighbours(free_bytes=1000, ranks=(Share(layout, 1, has_experts=False),), experts=1.0)
+    with pytest.raises(SetupError, match="Too little memory") as refusal:
+        Engine(folder, share=Share(layout, 0, has_experts=False), neighbours=beside)
+    counted = re.search(r"less ([\d,]+) kB of weights", str(refusal.value))[1]
+    assert int(counted.replace(",", "")) * 1000 == pytest.approx(whole, rel=0.01)
 
 
 def test_a_collective_gives_up(written):

@@ -23,6 +23,7 @@ class CacheInfo(Record, frozen=True):
     head_guesses: int = 0  # the most that the worker's drafting head makes for a sequence, if it has one
     head_positions: int = 0  # that the head then writes to, from that of the newest token on
     stages: int = 1  # of a pipeline. Its steps in flight are apart: none may go on from another's token
+    is_on_gpu: bool = False
 
 
 class NixlInfo(Record, frozen=True):

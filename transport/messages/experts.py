@@ -16,7 +16,9 @@ class Holding(Message, frozen=True):
 
     worker: str
     numerics: str
+    weights_key: bytes  # empty where it reads the same files as all its callers
     held: Held
+    is_leaving: bool = False  # its node is stopping
 
 
 class Hold(Message, frozen=True):

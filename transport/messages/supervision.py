@@ -62,7 +62,12 @@ class Pardon(Message, frozen=True):
 
 
 class Leave(Message, frozen=True):
-    """To a scheduler whose node is stopping. It answers `Drained` once the router needs it no more."""
+    """To a scheduler whose node is stopping. It answers `Drained` once the router needs it no more.
+
+    A rank passes it on to its scheduler, and an expert worker answers once its experts have moved.
+    """
+
+    rank: str = ""  # that is to have the answer, in place of the supervisor
 
 
 class Drain(Message, frozen=True):

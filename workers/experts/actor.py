@@ -4,8 +4,19 @@ from dataclasses import dataclass
 from functools import partial
 
 from greenroom.spec.options import Deployment
+from greenroom.spec.topology import SUPERVISOR
 from greenroom.transport.actor import Actor, PeerDown, Runtime
-from greenroom.transport.messages import ExpertCall, ExpertLoads, ExpertResults, Held, Hold, Holding, Roster
+from greenroom.transport.messages import (
+    Drained,
+    ExpertCall,
+    ExpertLoads,
+    ExpertResults,
+    Held,
+    Hold,
+    Holding,
+    Leave,
+    Roster,
+)
 from greenroom.workers.experts.bank import Bank
 
 _LISTENERS = ("worker", "rank", "balancer")
@@ -34,6 +45,7 @@ class ExpertWorker(Actor):
         self._listeners: set[str] = set()
         self._is_changing = False
         self._owes_report = False
+        self._is_leaving = self._owes_drained = False
 
     async def start(self) -> None:
         name, deployment = self.runtime.name, self._deployment
@@ -72,6 +84,12 @@ class ExpertWorker(Actor):
                 self._listeners = peers
             case PeerDown(name):
                 self._listeners.discard(name)
+            case Leave():
+                self._is_leaving = self._owes_drained = True
+                self._announce(bank, self._listeners, {})
+        if self._owes_drained and not (self._balancer in self._listeners and any(self._held.values())):
+            self._owes_drained = False
+            self.send(SUPERVISOR, Drained())
 
     def _change_next(self, bank: Bank) -> None:
         """A layer at a time, so that calls are answered in between."""
@@ -82,7 +100,9 @@ class ExpertWorker(Actor):
 
     def _announce(self, bank: Bank, peers: set[str], held: Held) -> None:
         for peer in peers:
-            self.send(peer, Holding(self.runtime.name, bank.numerics, held))
+            self.send(
+                peer, Holding(self.runtime.name, bank.numerics, bank.weights_key, held, self._is_leaving)
+            )
 
     def progress(self) -> int | None:
         # Reading from a slow disk shows no progress, and has the callers' deadline in its place.

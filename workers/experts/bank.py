@@ -9,6 +9,7 @@ from greenroom.kernels.choice import choose_backend
 from greenroom.kernels.ops import GatedMlp, Gating
 from greenroom.kernels.parallel_ops import ExpertBackend
 from greenroom.kernels.weights import Array
+from greenroom.kv.keys import identity_key
 from greenroom.spec.checkpoint import Checkpoint
 from greenroom.spec.errors import SetupError
 from greenroom.spec.machine import usable_cores
@@ -40,13 +41,14 @@ class Bank:
             )
         log.info("Back end: %s", backend.description)
         loader = Loader(checkpoint, options, backend, threads)
-        self.numerics = loader.numerics
+        self.numerics, digest = loader.numerics, loader.hash_weights()
+        self.weights_key = digest and identity_key(digest, config.identity(), checkpoint.quantization)
         self._run = partial(backend.run_experts, activation_dtype=loader.activation_dtype)
         self._config = config
         self._weights = Weights(source, backend, options, None)
-        self._readers = weigh(
-            source, Share(has_experts=False), partial(MODELS[config.family], config)
-        ).expert_readers
+        model = weigh(source, Share(), partial(MODELS[config.family], config))
+        self._weights.require(model.tensors)  # now, while a mistake still stops the server
+        self._readers = model.expert_readers
         self._experts: dict[int, dict[int, GatedMlp]] = {layer: {} for layer in self._readers}
         self._loads: dict[int, Array] = {}
 

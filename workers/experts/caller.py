@@ -5,6 +5,7 @@ computes it, or how often: work that a worker drops, by dying or by giving an ex
 """
 
 import itertools
+import logging
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -18,6 +19,8 @@ from greenroom.spec.options import Deployment
 from greenroom.transport.actor import PeerDown, Runtime
 from greenroom.transport.messages import ExpertCall, ExpertResults, Holding
 from greenroom.workers.patience import Patience
+
+log = logging.getLogger(__name__)
 
 _MOST_RESULT_BYTES = 32 << 20  # in one message
 
@@ -49,7 +52,9 @@ class ExpertCaller:
 
     def __init__(self, runtime: Runtime, deployment: Deployment, patience: Patience) -> None:
         limits = deployment.topology.supervision
-        self.numerics: str | None = None  # of the first expert worker heard from, and so of all that are used
+        self.numerics: str | None = None  # of the expert workers
+        self.weights_key = b""  # its own, once they are loaded
+        self._refused: set[str] = set()
         self._runtime = runtime
         self._patience = patience
         self._share = deployment.worker_options(runtime.name).share
@@ -90,8 +95,7 @@ class ExpertCaller:
                 self._advance(message)
             case ExpertResults(number, rows) if sent := self._sent.pop(number, None):
                 self._take(sent, rows)
-            case Holding(worker, numerics, held) if numerics == (self.numerics or numerics):
-                self.numerics = numerics
+            case Holding(worker, held=held) if self._accepts(message):
                 for layer, experts in held.items():
                     self._holders.setdefault(layer, {})[worker] = np.isin(np.arange(self._count), experts)
                 for errand in list(self._errands):
@@ -101,6 +105,22 @@ class ExpertCaller:
                     holders.pop(worker, None)
                 for number in [number for number, sent in self._sent.items() if sent.worker == worker]:
                     self._take(self._sent.pop(number), None)
+
+    def _accepts(self, news: Holding) -> bool:
+        """The balancer gives experts only to workers that are alike, so the first with any will do."""
+        if not any(news.held.values()):
+            return True
+        if news.weights_key in (b"", self.weights_key):
+            self.numerics = self.numerics or news.numerics
+            if news.numerics == self.numerics:
+                return True
+        if news.worker not in self._refused:
+            self._refused.add(news.worker)
+            log.error(
+                "This engine cannot use %s, which has other weights or numerics than it began with",
+                news.worker,
+            )
+        return False
 
     def _take(self, sent: Sent, rows: bytes | None) -> None:
         errand = sent.errand

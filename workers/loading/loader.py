@@ -43,9 +43,12 @@ class Loader:
         if on_gpu:
             self.numerics += f"/{self.activation_dtype}"
 
-    def own_bytes(self, build: Callable[[Weights], object]) -> int:
-        """This rank's part of `weight_bytes`."""
-        return int(self.weight_bytes * weight_fraction(self._source, self._options.share, build))
+    def bytes_of(self, share: Share, build: Callable[[Weights], object]) -> int:
+        """A rank's part of `weight_bytes`."""
+        return int(self.weight_bytes * weight_fraction(self._source, share, build))
+
+    def hash_weights(self) -> bytes:
+        return weights_digest(self._checkpoint, self._threads) if self._options.hashes_weights else b""
 
     def load(self, build: Callable[[Weights], Model]) -> Model:
         options, backend = self._options, self._backend
@@ -55,11 +58,8 @@ class Loader:
             path = cache_path(self._checkpoint, backend.layout, options.dtype, options.quantization, *share)
             if kept := read_cache(path, mapped=options.weight_cache == "map"):
                 log.info("Using the packed weights in %s", path)
-        # Only rank 0 names blocks, so no other reads the whole checkpoint.
-        packed, self.digest = kept or (
-            {},
-            b"" if options.share.rank else weights_digest(self._checkpoint, self._threads),
-        )
+        packed, digest = kept or ({}, b"")
+        self.digest = digest or self.hash_weights()
         model = build(Weights(self._source, self._backend, options, packed))
         if path and not kept:  # behind the first requests, which need not wait for a disk
             arguments = (path, packed, self.digest, options.weight_cache_bytes)

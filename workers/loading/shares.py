@@ -40,16 +40,16 @@ class Cut(NamedTuple):
     own: slice
     of_inputs: bool
 
-    def matrix(self, weight: Weight) -> Weight:
+    def matrix(self, weight: Weight, in_groups: bool) -> Weight:
         if not self.of_inputs:
             return weight.select(self.own)
-        if isinstance(weight, Dense):
-            return weight.select((slice(None), self.own))
-        if self.own.start % GROUP or self.own.stop % GROUP:
+        if in_groups and (self.own.start % GROUP or self.own.stop % GROUP):
             raise SetupError(
                 f"A rank's heads would split the groups of {GROUP} in which the weights are quantised.",
-                "Choose a smaller tensor-parallel size, or a checkpoint that is not quantised.",
+                "Choose a smaller tensor-parallel size, or weights that are not quantised.",
             )
+        if isinstance(weight, Dense):
+            return weight.select((slice(None), self.own))
         span = CODE_FORMATS[weight.format].span
         spans = slice(self.own.start // span, self.own.stop // span)
         minimums = None if weight.minimums is None else weight.minimums[:, spans]

@@ -15,6 +15,7 @@ class WeighingWeights(Weights):
     def __init__(self, names: Container[str], share: Share) -> None:
         self.share = share
         self.sizes: dict[str, int] = {}  # of each matrix, in weights
+        self.tensors: set[str] = set()  # that it would read
         self.expert_readers: dict[int, ExpertReader] = {}  # by layer
         self._names = names  # of the checkpoint's tensors
 
@@ -32,6 +33,7 @@ class WeighingWeights(Weights):
         self.sizes[key] = math.prod(load().shape)
 
     def _read(self, name: str, shape: tuple[int, ...]) -> Weight:
+        self.tensors.add(name)
         return blank(shape)
 
     def _convert(self, weight: Weight) -> Weight:

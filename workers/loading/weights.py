@@ -3,7 +3,7 @@
 import copy
 import re
 from collections import Counter
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from functools import cache, partial
 from typing import Any, Protocol, Self
 
@@ -17,6 +17,8 @@ from greenroom.spec.options import WorkerOptions
 from greenroom.spec.parallel import Share
 from greenroom.spec.sizes import ceil_div
 from greenroom.workers.loading.shares import Cut, ExpertReader, ExpertsElsewhere, Summand, VocabularyPart
+
+_CURE = "Check that the weights and the configuration belong to the same model."
 
 
 class TensorSource(Protocol):
@@ -48,6 +50,7 @@ class Weights:
 
     share = Share()
     _cut: Cut | None = None
+    _quantization: str | None = None
 
     def __init__(
         self, source: TensorSource, backend: Backend, options: WorkerOptions, packed: dict[str, Packed] | None
@@ -99,6 +102,10 @@ class Weights:
         elsewhere = ExpertsElsewhere()
         elsewhere.layer = layer_number(block)
         return elsewhere
+
+    def require(self, names: Iterable[str]) -> None:
+        if missing := min((name for name in names if name not in self), default=None):
+            raise SetupError(f"The checkpoint lacks the tensor {missing}.", _CURE)
 
     def array(self, name: str, shape: tuple[int, ...]) -> Array:
         """In 32-bit floats, for a model to rearrange and give to `as_vector` or `derived`."""
@@ -157,7 +164,11 @@ class Weights:
         return [self._place(f"{name}:{label}", partial(load, make)) for label, make in parts.items()]
 
     def _own(self, weight: Weight) -> Weight:
-        return self._cut.matrix(weight) if self._cut else weight
+        is_quantized = not isinstance(weight, Dense) or self._will_quantize(weight)
+        return self._cut.matrix(weight, in_groups=is_quantized) if self._cut else weight
+
+    def _will_quantize(self, weight: Dense) -> bool:
+        return bool(self._quantization) and weight.shape[-1] % GROUP == 0
 
     def _place(self, key: str, load: Callable[[], Weight], bias: Array | None = None) -> Matrix:
         cut = self._cut
@@ -172,17 +183,15 @@ class Weights:
         return self._packer.bind(self._packed[key], bias)
 
     def _read(self, name: str, shape: tuple[int, ...]) -> Weight:
-        cure = "Check that the weights and the configuration belong to the same model."
-        if name not in self:
-            raise SetupError(f"The checkpoint lacks the tensor {name}.", cure)
+        self.require([name])
         weight = self._source.read(stored_name(self._source, name))
         if weight.shape != shape:
-            raise SetupError(f"The tensor {name} has the shape {weight.shape}, not {shape}.", cure)
+            raise SetupError(f"The tensor {name} has the shape {weight.shape}, not {shape}.", _CURE)
         return weight
 
     def _convert(self, weight: Weight) -> Weight:
         if not isinstance(weight, Dense):
             return weight
-        if self._quantization and weight.shape[-1] % GROUP == 0:
+        if self._quantization and self._will_quantize(weight):
             return self._backend.quantize(weight, self._quantization)
         return weight.convert(self._dtype or weight.format)

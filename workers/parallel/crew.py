@@ -46,7 +46,7 @@ class Crew:
                 if terms != (own := self._part.terms(cache)):
                     raise SetupError(
                         f"The ranks of an engine differ. {rank} has {terms}, and its worker {own}.",
-                        "Give them devices of one kind, and their nodes the same flags.",
+                        "Give them devices of one kind, and their nodes the same checkpoint and flags.",
                     )
                 self._loaded[rank] = message
                 if self._is_whole:

@@ -52,6 +52,10 @@ class Part:
         )
         if self.has_peers and not cache.numerics.startswith("reference"):
             collectives.spare_the_cores()
+        if self.has_peers and cache.is_on_gpu:  # NCCL waits on the card, where nothing tells it from work
+            self.runner.run_spans = self._patience.waiting()(self.runner.run_spans)
+        if self.experts:
+            self.experts.weights_key = cache.weights_key
         return cache
 
     def _wrap(self, model: Forward) -> Forward:
@@ -63,7 +67,8 @@ class Part:
         """What each rank's own flags and device must come to alike."""
         batch = self._model.batch
         steps = f"steps of {cache.default_step_tokens} tokens and {batch.max_num_seqs} sequences"
-        return f"{cache.numerics}, {self.share.layout}, blocks of {cache.block_size}, {steps}"
+        weights = f"the weights {cache.weights_key.hex()[:16]}, " if self._node else ""
+        return f"{weights}{cache.numerics}, {self.share.layout}, blocks of {cache.block_size}, {steps}"
 
     def mover(self, cache: CacheInfo) -> BlockMover | None:
         """Of the engine's whole blocks, if the back end can move any."""

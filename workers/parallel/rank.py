@@ -7,8 +7,9 @@ from functools import partial
 from msgspec.structs import replace
 
 from greenroom.spec.options import Deployment
+from greenroom.spec.topology import SUPERVISOR
 from greenroom.transport.actor import Actor, PeerDown, PeerUp, Runtime
-from greenroom.transport.messages import Meet, MoveBlocks, RankLoaded, Step, StepResult
+from greenroom.transport.messages import Drained, Leave, Meet, MoveBlocks, RankLoaded, Step, StepResult
 from greenroom.workers.parallel.crew import lost
 from greenroom.workers.parallel.moves import SharedMover
 from greenroom.workers.parallel.part import Part
@@ -25,6 +26,7 @@ class Rank(Actor):
     def __init__(self, runtime: Runtime, deployment: Deployment) -> None:
         super().__init__(runtime)
         self._worker = deployment.topology.peer(runtime.name, "worker")
+        self._scheduler = deployment.topology.peer(runtime.name, "scheduler")
         self._part = Part(runtime, deployment)
         self._loaded: Loaded | None = None
         self._has_met = False
@@ -54,6 +56,10 @@ class Rank(Actor):
                 self.run_job(partial(self._part.connect, (address, port)))
             case PeerDown(self._worker) if self._has_met:
                 raise lost(self._worker)
+            case Leave() if self._has_met:
+                self.send(self._scheduler, Leave(self.runtime.name))
+            case Leave() | Drained():
+                self.send(SUPERVISOR, Drained())
             case Step():
                 self.run_job(partial(self._follow, message))
             case StepResult():
