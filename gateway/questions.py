@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import secrets
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -16,7 +17,8 @@ class Questions:
         self.gateway = gateway  # to which answers are to come
         self._send = send
         self._up: set[str] = set()
-        self._numbers = itertools.count()
+        # A late answer to the gateway before this one, perhaps for another tenant, must match no question.
+        self._numbers = itertools.count(secrets.randbits(62))
         self._open: dict[int, tuple[str, asyncio.Future[Any]]] = {}  # with the actor asked
 
     def ask(self, actor: str, question: Callable[[int], object]) -> "asyncio.Future[Any]":
