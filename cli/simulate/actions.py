@@ -45,8 +45,14 @@ def search(arguments: argparse.Namespace) -> None:
 
     def attempt(counts: Counts) -> Verdict:
         tried[report.pools(counts)] = summary = simulate(scenario, fleet_of_counts(counts), gives_up=True)
-        show(f"{report.pools(counts):<30}{report.verdict(summary)}")
-        return Verdict(not summary["missed"], all(pool["unused"] for pool in summary["engines"].values()))
+        verdict = Verdict(not summary["missed"], all(pool["unused"] for pool in summary["engines"].values()))
+        why = (
+            ", with engines unused, so more would not help"
+            if verdict.has_spares and not verdict.holds
+            else ""
+        )
+        show(f"{report.pools(counts):<30}{report.verdict(summary)}{why}")
+        return verdict
 
     finder, fewest = Search(attempt, arguments.max_engines), {}
     for layout, find in (("replicas", finder.replicas), ("pd", finder.pools)):
@@ -64,8 +70,8 @@ def search(arguments: argparse.Namespace) -> None:
     if not best:
         raise SetupError(
             f"In simulation, no fleet of up to {arguments.max_engines:,} engines holds the targets.",
-            "Raise --max-engines if the search reached it. Otherwise even idle engines are too slow: "
-            "relax the target that was missed.",
+            "Raise --max-engines if the search reached it. If engines were unused, "
+            "try --routing round-robin, or relax the target that was missed.",
         )
 
 

@@ -173,7 +173,7 @@ def test_the_planner_follows_a_load_step_up_and_down(simulate, tmp_path, capsys,
     assert "Draining" in capsys.readouterr().out
 
 
-def test_the_search_finds_a_fleet_that_holds_where_one_engine_fewer_does_not(simulate):
+def test_the_search_finds_a_fleet_that_holds_where_one_engine_fewer_does_not(simulate, capsys):
     requests, targets = poisson(6, 60, 500, 10), ("--ttft-target", 1, "--itl-target", 0.05)
     fewest = simulate(requests, *targets, action="search")["fewest"]
     for counts in fewest.values():
@@ -182,6 +182,7 @@ def test_the_search_finds_a_fleet_that_holds_where_one_engine_fewer_does_not(sim
             assert bool(simulate(requests, *targets, *flags)["missed"]) == bool(smaller)
     with pytest.raises(SystemExit, match="no fleet of up to 256"):
         simulate(requests[:5], "--itl-target", 0.009, action="search")
+    assert capsys.readouterr().out.endswith("with engines unused, so more would not help\n")
 
 
 @given(st.integers(1, 40), st.integers(1, 40), st.integers(1, 200))
