@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import os
 import re
 import socket
 from pathlib import Path
@@ -62,6 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="keep to this many. `cores` and `device` then say how many, not which",
     )
+    add("--kv-remote-variable", metavar="NAME", help="read --kv-remote from this environment variable")
     add_server_arguments(parser)
 
 
@@ -73,6 +75,7 @@ def run(arguments: argparse.Namespace) -> None:
         )
     read_link_key(arguments.link_key)
     begin(arguments)
+    arguments.kv_remote = remote_url(arguments)
     topology, node = own_topology(arguments)
     reserved = None
     if arguments.reserved_cpus:
@@ -100,6 +103,20 @@ def run(arguments: argparse.Namespace) -> None:
             await supervisor.run()
 
     launch(arguments, plan, node, supervise)
+
+
+def remote_url(arguments: argparse.Namespace) -> str | None:
+    """Every user of a machine can read a command line, and so a password in it."""
+    given: str | None = arguments.kv_remote
+    if (name := arguments.kv_remote_variable) is None:
+        return given
+    if given is not None:
+        raise SetupError("--kv-remote and --kv-remote-variable both give the URL.", "Leave one out.")
+    if not (url := os.environ.get(name, "").strip()):
+        raise SetupError(
+            "--kv-remote-variable names a variable that is unset or empty.", "Put the store's URL in it."
+        )
+    return url
 
 
 def own_topology(arguments: argparse.Namespace) -> tuple[Topology, str]:

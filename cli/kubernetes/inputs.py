@@ -31,6 +31,7 @@ class Inputs:
     gateway_words: list[str]
     files: dict[str, str]
     has_secret_remote: bool  # then --kv-remote is not among the words
+    num_models: int
 
 
 def inputs_of(arguments: argparse.Namespace, topology: Topology, flags: Flags, settings: Settings) -> Inputs:
@@ -65,7 +66,7 @@ def inputs_of(arguments: argparse.Namespace, topology: Topology, flags: Flags, s
     if sum(len(text.encode(errors="replace")) for text in files.values()) > _MOST_BYTES:
         raise SetupError("The topology and chat templates are too large for a ConfigMap.", "Shorten them.")
     count = arguments.api_server_count
-    return Inputs(words, [f"--api-server-count={count}"] if count else [], files, is_secret)
+    return Inputs(words, [f"--api-server-count={count}"] if count else [], files, is_secret, len(flags))
 
 
 def _check_secrets(arguments: argparse.Namespace, topology: Topology) -> None:

@@ -45,7 +45,7 @@ def deployment(
         "image": settings.image,
         "args": _arguments(workload, everyone, settings, inputs),
         "env": _environment(workload, settings, inputs),
-        **_ports_and_probes(workload, limits),
+        **_ports_and_probes(workload, inputs, limits),
         "resources": _resources(workload, settings),
         "securityContext": {
             "allowPrivilegeEscalation": False,
@@ -106,7 +106,7 @@ def _arguments(workload: Workload, everyone: list[Workload], settings: Settings,
         words += [f"--api-key-file={SECRET_DIR}/keys.toml"] if settings.auth == "tenants" else []
     gateways = (other for other in everyone if other.has_fixed_address and other is not workload)
     words += [f"--peer={other.node}={mesh_address(settings, other)}" for other in gateways]
-    words += ["--kv-remote=$(KV_REMOTE)"] if inputs.has_secret_remote else []
+    words += ["--kv-remote-variable=KV_REMOTE"] if inputs.has_secret_remote else []
     return [*words, f"--reserved-cpus={workload.num_cpus}", f"--probes=$(POD_IP):{PROBE_PORT}"]
 
 
@@ -134,7 +134,7 @@ def _environment(workload: Workload, settings: Settings, inputs: Inputs) -> list
     return variables
 
 
-def _ports_and_probes(workload: Workload, limits: Supervision) -> Manifest:
+def _ports_and_probes(workload: Workload, inputs: Inputs, limits: Supervision) -> Manifest:
     def probe(port: str, path: str, within_s: float) -> Manifest:
         return {
             "httpGet": {"path": path, "port": port},
@@ -151,7 +151,8 @@ def _ports_and_probes(workload: Workload, limits: Supervision) -> Manifest:
         "livenessProbe": probe("probes", "/live", max(30, 3 * limits.hang_timeout_s)),
     }
     if workload.has_gateway:
-        found["readinessProbe"] = probe("http", "/health", 3 * _PERIOD_S)
+        if inputs.num_models == 1:  # or one with no engine would take the others out of the Service too
+            found["readinessProbe"] = probe("http", "/health", 3 * _PERIOD_S)
         found["lifecycle"] = {"preStop": {"exec": {"command": ["sleep", str(_UNLISTING_S)]}}}
     return found
 

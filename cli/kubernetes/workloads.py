@@ -1,5 +1,6 @@
 """Each kind of pod: what it runs, what it needs, and how many there may be."""
 
+import logging
 from dataclasses import dataclass, replace
 
 from greenroom.cli.kubernetes.settings import Settings
@@ -8,6 +9,9 @@ from greenroom.cli.replicas import can_be_copied, engine_stem
 from greenroom.cli.reservations import COMPUTING_KINDS, cards, cpus
 from greenroom.spec.errors import SetupError
 from greenroom.spec.topology import Topology
+from greenroom.transport.mesh import MAX_NODES
+
+log = logging.getLogger(__name__)
 
 DEFAULT_THREADS = 4  # for a CPU worker with neither --threads nor `cores`
 _FRONT_MEMORY, _HOST_MEMORY = 2 << 30, 1 << 30  # beside workers and tiers
@@ -44,6 +48,7 @@ class Workload:
 
 def workloads_of(topology: Topology, flags: Flags, settings: Settings) -> list[Workload]:
     """`topology` has its `templates`, with every GPU named."""
+    _check_gpus(topology, flags)
     workloads: list[Workload] = []
     for node in nodes_of(topology):
         hosts = hosts_on(topology, node)
@@ -73,7 +78,25 @@ def workloads_of(topology: Topology, flags: Flags, settings: Settings) -> list[W
         num_cpus = len(topology.host_of(topology.gateway).cores or [0])
         bare = replace(main, name=name, is_copied=True, serves_blocks=False, num_gpus=0, num_workers=0)
         workloads.append(replace(bare, num_cpus=num_cpus, memory=_FRONT_MEMORY, replicas=count))
+    if (most := sum(max(each.replicas, each.most) for each in workloads)) > MAX_NODES + 1:
+        log.warning("There may be %d pods, and a server takes at most %d.", most, MAX_NODES + 1)
     return workloads
+
+
+def _check_gpus(topology: Topology, flags: Flags) -> None:
+    """Elsewhere a worker takes a GPU if it finds one, but a pod has only those that it asks for."""
+    for model, own in flags.items():
+        hosts = [topology.actors[worker].host for worker in topology.serving(model, "worker")]
+        wishes = {
+            "--backend triton": own.backend == "triton",
+            "--gpu-memory-utilization": own.gpu_memory_utilization,
+            "--enforce-eager": own.enforce_eager,
+        }
+        if hosts and not cards(topology, hosts) and (wish := next(filter(wishes.get, wishes), None)):
+            raise SetupError(
+                f"{wish} needs a GPU, and no pod of {own.model} asks for one.",
+                "Add --device cuda, or give its hosts a `device`.",
+            )
 
 
 def _counts(topology: Topology, schedulers: list[str], settings: Settings) -> tuple[int, int, int]:

@@ -63,7 +63,7 @@ def resources(objects, name):
 
 
 def as_parsed_in_its_pod(pod):
-    variables = {"POD_IP": "10.1.2.3", "POD_NAME": "some-pod", "KV_REMOTE": "from the Secret"}
+    variables = {"POD_IP": "10.1.2.3", "POD_NAME": "some-pod", "KV_REMOTE": "hush"}
     command, *words = (expand(word, variables) for word in pod["containers"][0]["args"])
     assert command == "node"
     return parse(node, *words)
@@ -163,6 +163,20 @@ def test_gateways_on_several_nodes_share_the_service_and_know_each_other(file):
     assert peers == {"one": {"three"}, "two": {"one", "three"}, "three": {"one"}}
 
 
+def test_a_model_with_no_engine_takes_no_other_out_of_the_service(file):
+    def readiness(*words):
+        return pods_of(objects_of(*words))["front"]["containers"][0]["readinessProbe"]["httpGet"]["path"]
+
+    assert readiness("default", MODEL) == "/health"
+    assert readiness(file('[models.other]\npath = "org/other"\n'), MODEL) == "/ready"
+
+
+@pytest.mark.parametrize(("gateways", "is_warned"), [(1, False), (2, True)])
+def test_more_pods_than_can_join_are_warned_of(gateways, is_warned, caplog):
+    text_of("default", MODEL, "--max-replicas", 255, *PROMETHEUS, "--extra-gateways", gateways)
+    assert ("at most 257" in caplog.text) == is_warned
+
+
 def test_pods_meet_the_restricted_standard_and_have_no_cpu_limit():
     for pod in pods_of(objects_of("pcd", MODEL)).values():
         [container] = pod["containers"]
@@ -185,7 +199,15 @@ def test_secrets_are_referred_to_and_never_written(monkeypatch):
     words = ("default", MODEL, "--kv-remote", "valkey://:hush@cache:6379")
     assert "hush" not in text_of(*words)
     front, engine = pods_of(objects_of(*words)).values()
-    assert as_parsed_in_its_pod(engine).kv_remote == "from the Secret"
+    parsed = as_parsed_in_its_pod(engine)
+    assert "hush" not in repr(parsed)  # every user of a machine can read its pods' command lines
+    with pytest.raises(SetupError, match="unset or empty"):
+        node.remote_url(parsed)
+    monkeypatch.setenv("KV_REMOTE", "from the Secret\n")
+    assert node.remote_url(parsed) == "from the Secret"
+    parsed.kv_remote = "valkey://other"
+    with pytest.raises(SetupError, match="both give"):
+        node.remote_url(parsed)
 
     def secrets(pod):
         references = (each.get("valueFrom", {}).get("secretKeyRef") for each in pod["containers"][0]["env"])
@@ -237,6 +259,9 @@ def test_any_text_stays_that_text_in_yaml(text):
         ("default m --kv-codec gear", "--kv-codec needs"),
         ("default m --kv-events tcp://a:1", "--kv-events describes one engine"),
         ("default m --sparse-budget 64", "--sparse-budget"),
+        ("default m --enforce-eager", "Add --device cuda"),
+        ("default m --backend triton", "Add --device cuda"),
+        ("default m --gpu-memory-utilization 0.5", "Add --device cuda"),
         ("default m --max-replicas 3", "KEDA needs Prometheus"),
         ("default m --prometheus http://p", "nothing scales"),
         ("default m --kv-target 0.5", "nothing scales"),
