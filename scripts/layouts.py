@@ -3,7 +3,8 @@
 
 .venv/bin/python scripts/layouts.py MODEL --file TEXT [--layouts tp2 ep2 dcp2,pp2] [--elastic] [-- FLAGS...]
 
-A process's memory is its resident anonymous memory. Its KV is how much that grows with a second prompt.
+A process's memory is its resident anonymous memory. Its KV is given as what it allocated for each token,
+and as how much it grew with a second prompt.
 """
 
 import argparse
@@ -53,7 +54,7 @@ def memory(server: Server) -> dict[str, float]:
         for row in server.get("/admin/actors")
         if row["kind"] in ("worker", "rank", "experts") and row["pid"]
     ]
-    statuses = {row["name"]: Path(f"/proc/{row['pid']}/status").read_text() for row in rows}
+    statuses = {row["host"]: Path(f"/proc/{row['pid']}/status").read_text() for row in rows}
     return {name: int(re.findall(r"RssAnon:\s+(\d+)", text)[0]) * 1.024e-3 for name, text in statuses.items()}
 
 
@@ -114,8 +115,17 @@ async def measure(server: Server, text: str, arguments: argparse.Namespace) -> J
     ]
     prefill = usage["prompt_tokens"] / (time.perf_counter() - began)
     kv = {name: 1e3 * (now - before[name]) / usage["prompt_tokens"] for name, now in memory(server).items()}
+    allocated = re.findall(r"\[(\S+)\] KV cache: .*: ([\d,]+) tokens", server.log.read_text())
+    each = {host: 1e6 / int(tokens.replace(",", "")) for host, tokens in allocated}  # kB, of the 1 GB
     speeds = [prefill, *[await speed(server, streams, arguments.tokens) for streams in (1, 16)]]
-    return {"scored": scored, "answers": answers, "loaded": loaded, "kv": kv, "speeds": speeds}
+    return {
+        "scored": scored,
+        "answers": answers,
+        "loaded": loaded,
+        "kv": kv,
+        "allocated": each,
+        "speeds": speeds,
+    }
 
 
 def report(layout: str, own: Json, single: Json) -> None:
@@ -125,7 +135,8 @@ def report(layout: str, own: Json, single: Json) -> None:
     print(f"{layout}: {'bit for bit' if is_exact else 'not bit for bit'}; {same} of 4 answers are the same")
     print(f"  error in {len(errors)} log-probabilities: mean {errors.mean():.1e}, most {errors.max():.1e}")
     for name, size in own["loaded"].items():
-        print(f"  {name}: {size:,.0f} MB loaded, {own['kv'][name]:.0f} kB a token")
+        allocated, grown = own["allocated"].get(name, 0), own["kv"][name]
+        print(f"  {name}: {size:,.0f} MB loaded; {allocated:.1f} kB a token allocated, and {grown:.0f} grown")
     print("  tokens/s: prefill {:.0f}, 1 stream {:.1f}, 16 streams {:.1f}".format(*own["speeds"]), flush=True)
 
 

@@ -69,8 +69,9 @@ class Placement:
             root = scope_key(cache.model_key, route.submit.scope.tenant, route.submit.scope.salt)
             hints = [key[:HINT_BYTES] for key in chain(root, tokens[:-1], size)]
         speeds = [engine.stats.token_s for engine in engines if engine.stats.token_s]
-        typical_s = sum(speeds) / len(speeds) if speeds else _UNMEASURED_TOKEN_S
-        options = [self._option(engine, hints, typical_s) for engine in engines]
+        # One that is yet to be measured is taken to be the quickest, or it might never be tried.
+        quickest_s = min(speeds, default=_UNMEASURED_TOKEN_S)
+        options = [self._option(engine, hints, quickest_s) for engine in engines]
 
         own = self._decoder(route, options, len(tokens), size)
         others = [each for each in options if each is not own and each.engine.status.lends]
@@ -94,8 +95,8 @@ class Placement:
         source = Source(lender.engine.scheduler, blocks, computes=lender.in_pool < blocks)
         return Plan(own.engine, lender.engine, source, bool(helper), wait_s)
 
-    def _option(self, engine: Engine, hints: list[bytes], typical_s: float) -> Option:
-        status, holds, token_s = engine.status, self._index.holds, engine.stats.token_s or typical_s
+    def _option(self, engine: Engine, hints: list[bytes], default_s: float) -> Option:
+        status, holds, token_s = engine.status, self._index.holds, engine.stats.token_s or default_s
         if not hints or not (
             hints[0] in engine.expected
             or holds(status.scheduler, hints[0])

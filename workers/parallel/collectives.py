@@ -3,7 +3,8 @@
 import os
 import socket
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -17,6 +18,7 @@ from greenroom.spec.parallel import Share
 from greenroom.workers.patience import Patience
 
 _C10D: Any = distributed  # its stubs lack what builds a group on a chosen address
+_TRADE = 1  # the tag of a collective's transfers. That of a plain send is 0
 
 
 class Collectives:
@@ -57,7 +59,7 @@ class Collectives:
             store = _C10D.PrefixStore(f"{ranks}/{on_host}", self._store)
             if on_host:
                 options = _C10D.ProcessGroupGloo._Options()
-                options._devices = [_C10D.ProcessGroupGloo.create_device(hostname=address)]
+                options._devices = [_gloo_device(address)]
                 options._threads, options._timeout = 1, timeout
                 return _C10D.ProcessGroupGloo(store, ranks.index(share.rank), size, options)
             options = _C10D.ProcessGroupNCCL.Options()
@@ -116,7 +118,10 @@ class Collectives:
         widths = [part.shape[1] for part in own]
         gathered = [torch.split(each, widths, dim=1) for each in self._gather(torch.cat(own, dim=1), size)]
         for index, (out, ranks) in enumerate(zip(outs, sources, strict=True)):
-            torch.as_tensor(out).copy_(torch.cat([gathered[rank % size][index] for rank in ranks], dim=1))
+            for target, rank in zip(
+                torch.split(torch.as_tensor(out), widths[index], dim=1), ranks, strict=True
+            ):
+                target.copy_(gathered[rank % size][index])
 
     def merge_stripes(self, mixed: Rows, log_weights: Rows, out: Rows, sinks: Vector | None) -> None:
         """Each rank has attended with all the group's heads to its stripe, and is left with its own heads.
@@ -129,9 +134,11 @@ class Collectives:
             [torch.as_tensor(mixed).reshape(rows, heads, -1).float(), logs[..., None]], dim=-1
         )
         sent = by_head.reshape(rows, size, heads // size, -1).transpose(0, 1).contiguous()
-        stripes = torch.empty_like(sent)
-        with self._together():
-            self._groups[size].alltoall_base(stripes, sent, [], []).wait()
+        if sent.is_cuda:
+            with self._together():
+                self._groups[size].alltoall_base(stripes := torch.empty_like(sent), sent, [], []).wait()
+        else:
+            stripes = torch.stack(self._trade(list(sent)))
 
         # In 64 bits, processors differ in exp by too little to show in 32.
         logs = stripes[..., -1:].double()
@@ -147,9 +154,23 @@ class Collectives:
 
     def _gather(self, own: torch.Tensor, size: int) -> list[torch.Tensor]:
         own = own.contiguous()
+        if not own.is_cuda:
+            return self._trade([own] * size)
         parts = [torch.empty_like(own) for _ in range(size)]
         with self._together():
             self._groups[size].allgather([parts], [own]).wait()
+        return parts
+
+    def _trade(self, sent: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Part i goes to rank i of the group. gloo's own all-to-all would first wake a thread to do it."""
+        group, own = self._groups[len(sent)], self._share.rank % len(sent)
+        parts = [part if rank == own else torch.empty_like(part) for rank, part in enumerate(sent)]
+        others = [rank for rank in range(len(sent)) if rank != own]
+        with self._together():
+            transfers = [group.recv([parts[rank]], rank, _TRADE) for rank in others]
+            transfers += [group.send([sent[rank]], rank, _TRADE) for rank in others]
+            for transfer in transfers:
+                transfer.wait()
         return parts
 
     def _between(self, tensor: torch.Tensor) -> Any:
@@ -165,6 +186,18 @@ class Collectives:
                 f"Rank {self._share.rank} lost touch with another: {str(error).splitlines()[0]}",
                 "See that rank's log. Between machines, ranks must reach each other on any port.",
             ) from None
+
+
+def _gloo_device(address: str) -> Any:
+    """Its thread spins for a lock that the sender holds, so it must not take the sender's core on waking."""
+
+    def create() -> Any:
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # which that thread inherits
+        return _C10D.ProcessGroupGloo.create_device(hostname=address)
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(create).result()
 
 
 def spare_the_cores() -> None:

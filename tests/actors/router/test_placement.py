@@ -10,7 +10,7 @@ from greenroom.actors.router.index import BlockIndex
 from greenroom.kv.feed import BlockFeed, hints
 from greenroom.kv.keys import chain, scope_key
 from greenroom.spec.topology import EngineSpec
-from greenroom.transport.messages import BlockChange, BlockEvents, ListBlocks, Session
+from greenroom.transport.messages import BlockChange, BlockEvents, EngineStats, ListBlocks, Session
 from support.cluster import Cluster
 from support.invented import BLOCK
 
@@ -69,6 +69,16 @@ def test_a_far_replica_gets_only_what_the_near_one_has_no_time_for():
     for own in range(3, 10):
         cluster.submit(text(own, 20), 60)
     assert cluster.placed() == {"far": 4, "near": 6}
+
+
+def test_an_engine_that_was_never_measured_is_tried_before_the_quickest_gets_more():
+    cluster = Cluster(REPLICAS | {"new": "both"})
+    fleet = cluster.actors["router"]._fleet
+    for name, token_s in (("a", 0.001), ("b", 0.1)):
+        fleet.heard(fleet.get(name), EngineStats(0, 0, 0.0, token_s=token_s))
+    for own in range(4):
+        cluster.submit(text(own, 20), 60)
+    assert cluster.placed() == {"a": 2, "b": 0, "new": 2}
 
 
 def test_the_choices_of_one_request_stay_together():
