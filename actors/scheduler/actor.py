@@ -36,7 +36,8 @@ from greenroom.transport.messages import (
 )
 
 _LEAST_PREFILL_ROWS = 32  # a smaller step's time is mostly the reading of weights
-_LEARNING_RATE = 0.25
+# A token deep in a prompt costs more. Over only a few steps, equal engines would seem unequal to the router.
+_STEPS_REMEMBERED = 64
 
 
 class Wake:
@@ -68,6 +69,7 @@ class SchedulerActor(Actor):
         self._scheduler: Scheduler | None = None
         self._loans: Loans | None = None
         self._token_s = 0.0  # for a prompt's token, once that has been measured
+        self._steps_timed = 0
         self._grammars = Grammars(partial(self.send, self._worker))
         self._speculation = Speculation(runtime)
         self._unreported: list[Output] = []
@@ -146,7 +148,8 @@ class SchedulerActor(Actor):
         if shape.may_have_drafts:
             self._speculation.cost.observe(shape.sequences, shape.rows, seconds)
         elif shape.rows - shape.sequences >= _LEAST_PREFILL_ROWS:
-            self._token_s += (seconds / shape.rows - self._token_s) * (_LEARNING_RATE if self._token_s else 1)
+            self._steps_timed = min(self._steps_timed + 1, _STEPS_REMEMBERED)
+            self._token_s += (seconds / shape.rows - self._token_s) / self._steps_timed
             if scheduler.tiers:
                 scheduler.tiers.fetcher.recompute_s = self._token_s * scheduler.cache.block_size
 

@@ -81,6 +81,19 @@ def test_an_engine_that_was_never_measured_is_tried_before_the_quickest_gets_mor
     assert cluster.placed() == {"a": 2, "b": 0, "new": 2}
 
 
+def test_a_few_slow_steps_do_not_send_a_burst_to_the_other_engine(monkeypatch):
+    cluster = Cluster(REPLICAS)
+    for own in range(43):
+        if own == 40:
+            monkeypatch.setattr("support.cluster.TOKEN_S", 0.002)
+        cluster.submit(text(own, 64), 1, session=Session("s") if own >= 40 else None)
+        cluster.run()
+    before = cluster.placed()
+    for own in range(100, 140):
+        cluster.submit(text(own, 64), 1)
+    assert all(18 <= count - before[name] <= 22 for name, count in cluster.placed().items())
+
+
 def test_the_choices_of_one_request_stay_together():
     cluster = Cluster(REPLICAS, routing={"policy": "round-robin"})
     for choice in range(4):
