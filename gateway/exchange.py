@@ -49,6 +49,8 @@ class Exchange:
         self.last_output_at: dict[int, float] = {}
         self.on_prompt_computed: Callable[[Exchange], None] | None = None  # before that delta is read
         self.diagnostics: Json | None = None  # of the prompt cache, if asked for
+        # How it was served. Each dialect adds these at the top of its answer, as that begins and as it ends.
+        self.remarks: Json = {}
         self._send = model.send
         self._backlog: list[Delta] = []
         self._held = False

@@ -12,9 +12,10 @@ ENGINE_KINDS = ("scheduler", "worker", "drafter", "rank")  # each engine has its
 # And each model:
 MODEL_KINDS = ("tokenizer", "router", *ENGINE_KINDS, "offloader", "experts", "balancer", "planner")
 IMPLIED_KINDS = ("rank", "balancer", "planner")  # they follow from other keys, so no file declares one
-ACTOR_KINDS = tuple(kind for kind in ("gateway", *MODEL_KINDS) if kind not in IMPLIED_KINDS)
+SERVICE_KINDS = ("conductor", "toolbox", "recorder")  # a server has at most one of each, for all its gateways
+ACTOR_KINDS = tuple(kind for kind in ("gateway", *SERVICE_KINDS, *MODEL_KINDS) if kind not in IMPLIED_KINDS)
 RESTART_TOGETHER = ("scheduler", "worker", "rank")
-OPTIONAL_KINDS = ("drafter", "offloader")
+OPTIONAL_KINDS = ("drafter", "offloader", *SERVICE_KINDS)
 SUPERVISOR = "supervisor"  # the launcher's own name on the links
 MAIN_MODEL = ""  # the one on the command line
 
@@ -101,6 +102,9 @@ class Topology(msgspec.Struct, frozen=True):
     def gateway(self) -> str:
         """The first. It keeps what the gateways share."""
         return next(name for name, actor in self.actors.items() if actor.kind == "gateway")
+
+    def service(self, kind: str) -> str | None:
+        return next(iter(self.serving(MAIN_MODEL, kind)), None)
 
     def gateways_on(self, node: str) -> list[str]:
         """They accept connections from one socket."""
@@ -244,6 +248,15 @@ class Topology(msgspec.Struct, frozen=True):
             for router in self.serving(model, "router")
         }
         return replace(self, actors=self.actors | actors)
+
+    def with_service(self, kind: str, apart: bool) -> "Topology":
+        """Unless the file places it: on the first gateway's host, or `apart` on a new one beside that."""
+        if self.service(kind):
+            return self
+        name = automatic_name(MAIN_MODEL, kind)
+        host = name if apart else self.actors[self.gateway].host
+        hosts = self.hosts | ({name: HostSpec(node=self.node_of(self.gateway))} if apart else {})
+        return replace(self, hosts=hosts, actors=self.actors | {name: ActorSpec(kind, host)})
 
     def with_gateways(self, node: str, count: int) -> "Topology":
         """Brings a node's gateways to this number, each on a new host."""

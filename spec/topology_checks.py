@@ -11,6 +11,7 @@ from greenroom.spec.topology import (
     MAIN_MODEL,
     MODEL_KINDS,
     OPTIONAL_KINDS,
+    SERVICE_KINDS,
     ActorSpec,
     EngineSpec,
     Supervision,
@@ -86,8 +87,8 @@ def _check_actor(topology: Topology, name: str, actor: ActorSpec) -> None:
             "Give it an `engine` key, or remove it.",
         )
     if actor.model != MAIN_MODEL:
-        if actor.kind == "gateway":
-            raise SetupError(f"the gateway {name!r} serves every model.", "Remove its `model` key.")
+        if actor.kind in ("gateway", *SERVICE_KINDS):
+            raise SetupError(f"the {actor.kind} {name!r} serves every model.", "Remove its `model` key.")
         _check_declared(f"actor {name!r} serves", "model", actor.model, topology.models)
 
 
@@ -95,6 +96,8 @@ def check_structure(topology: Topology) -> None:
     """Once the actors that the file leaves out have been added."""
     if not topology.serving(MAIN_MODEL, "gateway"):
         _check_count(topology, "gateway", [], "")
+    for kind in SERVICE_KINDS:
+        _check_count(topology, kind, topology.serving(MAIN_MODEL, kind), "")
     models = [model for model in (MAIN_MODEL, *topology.models) if topology.serving(model, *MODEL_KINDS)]
     for model in models:
         _check_counts(topology, model)

@@ -26,6 +26,7 @@ from greenroom.spec.topology_node_checks import check_nodes
 from greenroom.spec.topology_pools import check_standby, with_planners, with_replicas
 
 TOPOLOGY_VERSION = 1
+_TABLES_WITHOUT_PLACES = ("models",)  # a file of only these needs no hosts or actors
 
 
 def load_topology(path: Path) -> Topology:
@@ -50,7 +51,8 @@ def _parse(raw: dict[str, Any]) -> Topology:
     for name, table in _optional(raw, "engines").items():
         check_keys(table, [key for key in EngineSpec.__struct_fields__ if key != "pool"], f"[engines.{name}]")
     engines = _specs(raw, "engines", EngineSpec)
-    if "actors" not in raw and not nodes and (engines or (models and "hosts" not in raw)):
+    is_placed_for_it = "hosts" not in raw and any(table in raw for table in _TABLES_WITHOUT_PLACES)
+    if "actors" not in raw and not nodes and (engines or is_placed_for_it):
         front = {"hosts": {"front": {}} | _optional(raw, "hosts"), "actors": {"gateway": {"host": "front"}}}
         raw = raw | front
     hosts = {name: _host(name, table) for name, table in _named(raw, "hosts").items()}

@@ -49,7 +49,7 @@ class MessageReply(BlockReply):
 
     def _on_start(self) -> Events:
         usage = self._input_usage() | {"output_tokens": 0}
-        yield {"type": "message_start", "message": self._message | {"usage": usage}}
+        yield {"type": "message_start", "message": self._message | self._exchange.remarks | {"usage": usage}}
 
     def _on_open(self, block: Block) -> Events:
         content: Json
@@ -93,8 +93,9 @@ class MessageReply(BlockReply):
             "output_tokens": self._exchange.completion_tokens,
             "output_tokens_details": {"thinking_tokens": self._exchange.reasoning_tokens},
         }
-        self._message |= {**stop, "usage": usage, **self._edits}
-        yield {"type": "message_delta", "delta": stop, "usage": usage, **self._edits}
+        closing = {"usage": usage, **self._edits, **self._exchange.remarks}
+        self._message |= stop | closing
+        yield {"type": "message_delta", "delta": stop, **closing}
         yield {"type": "message_stop"}
 
     def _on_failure(self, error: RequestError) -> Events:

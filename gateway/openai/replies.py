@@ -100,7 +100,8 @@ class ChoicesReply:
     def end(self) -> bytes:
         if not self._options.include_usage:
             return _DONE
-        return event(self._head | {"choices": [], "usage": self._usage(self._tokens_told)}) + _DONE
+        usage = {"choices": [], "usage": self._usage(self._tokens_told)}
+        return event(self._head | self._exchange.remarks | usage) + _DONE
 
     def failure(self, error: RequestError) -> bytes:
         return event(openai_error(error)) + _DONE
@@ -114,6 +115,7 @@ class ChoicesReply:
                 self._fill(choice, delta)
             else:
                 self._opened.add(delta.index)
+                response |= self._exchange.remarks
                 prompt = self._exchange.prompts[delta.index // self._body.n]
                 scores = self._prompt_scores.pop(delta.index, []) + (delta.prompt_logprobs or [])
                 self._open(response, choice, delta, prompt, scores)
@@ -122,6 +124,7 @@ class ChoicesReply:
             choice["finish_reason"] = self._finish_reason(delta)
             if delta.finish_reason:
                 choice["stop_reason"] = delta.stop_reason
+                response |= self._exchange.remarks
             if self._body.return_token_ids:
                 choice["token_ids"] = delta.token_ids
             choices.append(choice)

@@ -89,7 +89,7 @@ class ResponseReply(BlockReply):
             self._untold_scores.clear()  # a call has no place for them
 
     def _on_start(self) -> Events:
-        self._response["prompt_cache_diagnostics"] = self._exchange.diagnostics
+        self._response |= {"prompt_cache_diagnostics": self._exchange.diagnostics} | self._exchange.remarks
         yield self._event("created", response=self._response)
         yield self._event("in_progress", response=self._response)
 
@@ -163,7 +163,7 @@ class ResponseReply(BlockReply):
             self._response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
         else:
             self._response |= {"status": "completed", "completed_at": int(time.time())}
-        self._response["usage"] = self._usage()
+        self._response |= {"usage": self._usage()} | self._exchange.remarks
         self._keep(self._response)
         yield self._event(self._response["status"], response=self._response)
 
