@@ -81,6 +81,7 @@ class Admission(Record, frozen=True):
     prompt_length: int
     sampling: SamplingParams
     grammar: int | None = None  # its number
+    adapter: str = ""  # the id of its LoRA adapter's content
 
 
 class TableUpdate(Record, frozen=True):
