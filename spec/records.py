@@ -1,0 +1,126 @@
+"""The record of one request, and the files that hold records. docs/replay.md is the reference."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta
+
+RECORD_VERSION = 1
+RECORD_FILES = "records-*.jsonl"  # their names sort by age
+
+_ROOT_ID = re.compile(r"[a-z]+[-_][0-9a-f]{32}")
+_Count = Annotated[int, Meta(ge=0, lt=2**31)]
+Outcome = Literal["completed", "failed", "aborted"]
+
+
+class _Part(msgspec.Struct, kw_only=True, omit_defaults=True):
+    pass
+
+
+class RecordedPrompt(_Part, kw_only=True):
+    """It has one of the first four."""
+
+    text: str | None = None
+    token_ids: list[_Count] | None = None
+    pair: tuple[str, str] | None = None
+    chat: dict[str, Any] | None = None  # the template's variables, `messages` among them
+    continue_final_message: bool = False
+    tools: list[dict[str, Any]] = []
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    allowed_tools: tuple[str, ...] = ()
+    parallel_tool_calls: bool = True
+
+
+class RecordedRequest(_Part, kw_only=True):
+    prompts: Annotated[list[RecordedPrompt], Meta(min_length=1)]
+    settings: dict[str, Any]  # fields of /v1/completions, with the seed and the model's defaults filled in
+    max_tokens: _Count | None = None
+    default_max_tokens: _Count | None = None
+    prewarm: bool = False
+    constraint: tuple[Literal["json", "regex", "choice", "grammar"], str] | None = None
+
+
+class Attempt(_Part, kw_only=True):
+    engine: str
+    numerics: str
+    weights: str  # a digest of their content
+    from_token: int  # of the answer
+    prefilled_by: str | None = None
+    copied_from: str | None = None
+
+
+class Answer(msgspec.Struct, kw_only=True):
+    text: str = ""
+    token_ids: list[int] = []
+    logprobs: list[float | None] = []  # JSON has no infinity
+    prompt_logprobs: list[float | None] = []
+    vector: bytes | None = None
+    finish_reason: str | None = None
+    cache_hits: dict[str, int] = {}  # tokens, by where their KV was found
+    attempts: list[Attempt] = []
+
+
+class Stage(_Part, kw_only=True):
+    name: str
+    start_s: float  # since the record began
+    end_s: float
+    answer: int | None = None
+    engine: str | None = None
+
+
+class Summary(msgspec.Struct, kw_only=True):
+    """The part of a record that lists show."""
+
+    version: int
+    id: str
+    tenant: str
+    model: str
+    began: float  # Unix time
+    seconds: float
+    outcome: Outcome
+    preview: str = ""  # the start of the last message
+    first_token_s: float | None = None
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    remarks: dict[str, Any] = {}
+
+
+class RequestRecord(Summary, kw_only=True):
+    gateway: str = ""
+    error: tuple[int, str] | None = None  # an HTTP status and a message
+    prompt_digest: str = ""  # of the tokens that the prompts became
+    request: RecordedRequest | None = None  # with the answers, left out of a record that is too large
+    answers: list[Answer] = []
+    timeline: list[Stage] = []
+
+
+class _Versioned(msgspec.Struct):
+    version: int
+
+
+def root_id(id: str) -> str:
+    """The id of the client's request. Those of the calls made for it begin with this."""
+    return found[0] if (found := _ROOT_ID.match(id)) else id
+
+
+def parse_record(line: bytes) -> RequestRecord:
+    """Raises a ValueError that says why it is not one."""
+    try:
+        if (version := msgspec.json.decode(line, type=_Versioned).version) != RECORD_VERSION:
+            raise ValueError(f"it has version {version}, and this Greenroom reads version {RECORD_VERSION}")
+        return msgspec.json.decode(line, type=RequestRecord)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise ValueError(str(error)) from None
+
+
+def record_lines(path: Path) -> Iterator[tuple[str, bytes]]:
+    """Each line of a file, or of a folder's files from the oldest on, after where it is."""
+    for file in sorted(path.glob(RECORD_FILES)) if path.is_dir() else [path]:
+        with file.open("rb") as lines:
+            for number, line in enumerate(lines, 1):
+                if line := line.strip():
+                    yield f"{file}:{number}", line
