@@ -39,6 +39,7 @@ class Route:
     access: Literal["anyone", "tenant", "admin"] = "tenant"
     error_shape: Callable[[RequestError], Json] = openai_error
     media_type: str = "application/json"  # of a whole answer. A body with `stream` may get events instead
+    is_polled: bool = False  # so it has no line in the log, and no span
 
 
 def json_response(body: object, status: int = 200) -> web.Response:

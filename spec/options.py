@@ -179,6 +179,15 @@ class Telemetry(msgspec.Struct, frozen=True, kw_only=True):
     otlp_traces_endpoint: str | None = None
 
 
+class RecordOptions(msgspec.Struct, frozen=True, kw_only=True):
+    """How many requests the recorder keeps."""
+
+    count: int = 1000
+    memory_bytes: int = 64 * 10**6
+    folder: str | None = None
+    folder_bytes: int = 10**9
+
+
 class Deployment(msgspec.Struct, frozen=True, kw_only=True):
     """What the launcher hands to every host. Each actor takes its own part."""
 
@@ -187,6 +196,7 @@ class Deployment(msgspec.Struct, frozen=True, kw_only=True):
     access: AccessOptions = AccessOptions()
     limits: QueueLimits = QueueLimits()
     telemetry: Telemetry = Telemetry()
+    records: RecordOptions = RecordOptions()
     workers: dict[str, WorkerOptions] = {}  # by actor, where they are not just its model's
     drafters_apart: tuple[str, ...] = ()  # those that have a model, and hardware of their own to run it
     node: str = ""  # this one, if the topology has nodes

@@ -14,6 +14,7 @@ class Fetching:
         self._passage = passage
         self._buffers = passage.window.buffers(fetch.slots)
         self._found = 0
+        self._tiers: list[str] = []
 
     def ask(self, levels: list[Level]) -> None:
         fetch, found = self._fetch, self._found
@@ -35,6 +36,7 @@ class Fetching:
         level.speed.observe(count, seconds, time.monotonic())
         count, asked, size = count or 0, len(self._fetch.keys) - self._found, self._passage.block_size
         self._found += count
+        self._tiers += [level.name] * count
         self.ask(slower)
         read_bytes = count * self._passage.stored_size(level)
         level.report(queries=asked * size, hits=count * size, read_bytes=read_bytes, read_s=seconds)
@@ -47,6 +49,6 @@ class Fetching:
             return found
 
         if found:
-            passage.run(commit, lambda count: passage.tell(Fetched(fetch.number, count or 0)))
+            passage.run(commit, lambda count: passage.tell(Fetched(fetch.number, count or 0, self._tiers)))
         else:
             passage.tell(Fetched(fetch.number, 0))

@@ -133,6 +133,7 @@ class TextStream:
             parts,
             reasoning_tokens,
             output.vector,
+            output.placed,
         )
 
     def _score_prompt(self, scores: list[TokenScores]) -> list[ScoredToken]:

@@ -12,6 +12,7 @@ from greenroom.transport.messages.engine import *
 from greenroom.transport.messages.experts import *
 from greenroom.transport.messages.loans import *
 from greenroom.transport.messages.ranks import *
+from greenroom.transport.messages.records import *
 from greenroom.transport.messages.replies import *
 from greenroom.transport.messages.requests import *
 from greenroom.transport.messages.routing import *

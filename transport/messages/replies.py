@@ -14,6 +14,18 @@ class Admitted(Record, frozen=True):
 
     cached_tokens: int
     queued_s: float
+    brought: dict[str, int] | None = None  # tokens whose KV came for it: by tier, or from an "engine"
+
+
+class Placed(Record, frozen=True):
+    """One attempt at a sequence. The router adds it to the next output, which a later attempt may give."""
+
+    engine: str
+    numerics: str
+    weights_key: bytes
+    lender: str | None  # the engine that was asked for its prompt's KV
+    is_disaggregated: bool  # and to compute that
+    ago_s: float
 
 
 class Output(Record, frozen=True):
@@ -26,6 +38,7 @@ class Output(Record, frozen=True):
     admitted: Admitted | None = None
     vector: bytes | None = None  # an encoder's one output
     error: str | None = None  # its grammar is at fault, and it has ended
+    placed: list[Placed] | None = None
 
 
 class Verdict(Record, frozen=True):
@@ -170,6 +183,7 @@ class Delta(Record, frozen=True):
     parts: list[Part] | None = None  # what `text` means, unless it is all plain text. No part is empty
     reasoning_tokens: int = 0  # how many of `token_ids`
     vector: bytes | None = None
+    placed: list[Placed] | None = None
 
     def meaning(self) -> list[Part]:
         if self.parts is not None:

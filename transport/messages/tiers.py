@@ -27,6 +27,7 @@ class Fetch(Message, frozen=True):
 class Fetched(Message, frozen=True):
     number: int
     count: int
+    tiers: list[str] = []  # that gave each block
 
 
 class Offer(Message, frozen=True):

@@ -355,5 +355,5 @@ def test_engines_find_each_others_blocks_and_a_stuck_one_holds_up_no_other(make)
     assert rig.tell(Fetch("other", 9, chain("a"), [4, 5, 6, 7], None)) is None
     assert rig.fetch(chain("a")) == 4
     rig.stuck.clear()
-    assert rig.tell() == Fetched(9, 4)
+    assert rig.tell() == Fetched(9, 4, ["ram"] * 4)
     assert [bytes(view).rstrip() for view in other.views([4, 5, 6, 7])] == chain("a")
