@@ -37,6 +37,7 @@ from greenroom.transport.messages import (
     Output,
     Outputs,
     Pardon,
+    Placed,
     PoolRow,
     Steer,
     Submit,
@@ -163,7 +164,11 @@ class Router(Actor):
         engine.num_placed += 1
         if plan.is_disaggregated:
             self._tally["disaggregated"] += 1
-        self.send(engine.scheduler, route.attempt(plan.source, engine.status.cache.max_model_len))
+        cache, lender = engine.status.cache, plan.lender.status.name if plan.lender else None
+        name, is_apart = engine.status.name, plan.is_disaggregated
+        placed = Placed(name, cache.numerics, cache.weights_key, lender, is_apart, ago_s=0.0)
+        route.untold.append((clock.now(), placed))
+        self.send(engine.scheduler, route.attempt(plan.source, cache.max_model_len))
         if route.is_held:
             self._control(route, "hold")
 
@@ -189,6 +194,8 @@ class Router(Actor):
                 elif output.token_ids:
                     self._first_token(route, engine, now)
                 route.log(output)
+                if route.untold:
+                    output = replace(output, placed=route.tell(now))
                 finish_reason = None if route.is_cut_short(output) else output.finish_reason
                 sender = route.submit.tokenizer
                 (elsewhere.setdefault(sender, []) if sender else outputs).append(

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from greenroom.transport.messages import Output, Source, Submit
+from greenroom.transport.messages import Output, Placed, Source, Submit
 
 
 @dataclass(slots=True, eq=False)
@@ -19,6 +19,7 @@ class Route:
     scheduler: str | None = None  # of the engine that has it
     attempt_id: int = 0  # that engine's name for it, so that an earlier attempt's output is never taken
     resumed_at: int = 0  # the tokens that it had generated before this attempt
+    untold: list[tuple[float, Placed]] = field(default_factory=list)  # each attempt since its last output
 
     # Since it last progressed: the engines that died while they may have been running it, and how many of
     # them ran nothing else.
@@ -50,6 +51,10 @@ class Route:
             num_scored=self.num_scored,
             source=source,
         )
+
+    def tell(self, now: float) -> list[Placed]:
+        untold, self.untold = self.untold, []
+        return [replace(placed, ago_s=now - at) for at, placed in untold]
 
     def is_cut_short(self, output: Output) -> bool:
         """Whether this output, once logged, ends it only because its engine's context is full."""

@@ -118,6 +118,7 @@ class Borrower:
             self._cache.publish(sequence, first, blocks)
             sequence.furthest = max(sequence.furthest, end * self._cache.block_size)
             self._link.tally["transferred_tokens"] += len(blocks) * self._cache.block_size
+            sequence.count_brought("engine", len(blocks) * self._cache.block_size)
         for index in indices:
             key = debt.coming.pop(index)
             if index >= debt.end:

@@ -107,6 +107,8 @@ class Fetcher:
             self._importing[number] = slots[:count]
             self._link.tell_worker(MoveBlocks(number, blocks, slots[:count], to_cache=True))
             self._take(load, blocks)
+            for tier in answer.tiers[:count] if load.tail_ends is None else ():
+                load.sequence.count_brought(tier, self._cache.block_size)
         if load:
             load.fetch = None
             if count < len(slots) or not load.lacking:

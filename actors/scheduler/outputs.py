@@ -23,7 +23,7 @@ def take_rows(
     admitted = None
     if index == 0:
         sequence.first_output_at = clock.now()
-        admitted = Admitted(sequence.num_cached, sequence.queued_s or 0.0)
+        admitted = Admitted(sequence.num_cached, sequence.queued_s or 0.0, dict(sequence.brought) or None)
         tally["prefix_queries"] += sequence.prompt_length
         tally["prefix_hits"] += sequence.num_cached
     stops = sequence.sampling.stop_token_ids
