@@ -7,7 +7,7 @@ import msgspec
 from greenroom.spec.topology import ActorSpec
 from greenroom.transport.messages.base import Message, Record
 
-HostState = Literal["starting", "running", "restarting", "unreachable", "standby"]
+HostState = Literal["starting", "running", "restarting", "unreachable", "standby", "asleep"]
 
 
 class HostStatus(Record, frozen=True):
