@@ -1,0 +1,95 @@
+"""One connection to an MCP server: made when it is first needed, and again once it has been lost."""
+
+import asyncio
+import contextlib
+import logging
+import math
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
+
+import anyio
+from mcp import Client
+from mcp.shared.exceptions import ConnectionClosedError, SessionNotFoundError
+
+from greenroom.actors.toolbox.transports import Transport
+
+log = logging.getLogger(__name__)
+
+_PAUSE_S = 1.0  # after a failure to connect, so that requests cannot start processes without end
+LOST = (ConnectionClosedError, SessionNotFoundError)
+
+
+class UnreachableError(Exception):
+    pass
+
+
+@dataclass
+class _Life:
+    client: Client | None = None
+    is_settled: asyncio.Event = field(default_factory=asyncio.Event)  # it has a client, or never will
+    is_over: asyncio.Event = field(default_factory=asyncio.Event)
+    num_users: int = 0
+
+
+class Connection:
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+        self._life: _Life | None = None
+        self._keepers: set[asyncio.Task[None]] = set()
+
+    @contextlib.asynccontextmanager
+    async def use(self, timeout_s: float | None = None) -> AsyncIterator[Client]:
+        """A server that is silent for `timeout_s`, with nothing else to do for us, counts as hung."""
+        if self._life is None:
+            self._life = _Life()
+            self._keepers.add(keeper := asyncio.create_task(self._keep(self._life)))
+            keeper.add_done_callback(self._keepers.discard)
+        life = self._life
+        life.num_users += 1
+        try:
+            await life.is_settled.wait()
+            if life.client is None:
+                raise UnreachableError
+            async with asyncio.timeout(timeout_s):
+                yield life.client
+        except LOST:
+            self._retire(life, "was lost")
+            raise
+        except TimeoutError:
+            if life.num_users == 1:
+                self._retire(life, "does not answer")
+            raise
+        finally:
+            life.num_users -= 1
+            if life is not self._life and not life.num_users:
+                life.is_over.set()
+
+    def _retire(self, life: _Life, why: str) -> None:
+        """It stays open for its other users: over HTTP, one broken request need not break theirs."""
+        if life is self._life:
+            log.warning("The connection to MCP server %s %s", self._transport.name, why)
+            self._life = None
+
+    async def _keep(self, life: _Life) -> None:
+        """The SDK's contexts must be left by the task that entered them, so each life has a task."""
+        transport, timeout_s = self._transport, self._transport.server.connect_timeout_s
+        try:
+            with anyio.fail_after(timeout_s) as limit:  # asyncio's own would cut the SDK's clean-up short
+                async with transport.connect() as client:
+                    limit.deadline, life.client = math.inf, client
+                    life.is_settled.set()
+                    log.info("Connected to MCP server %s", transport.name)
+                    await life.is_over.wait()
+        except Exception as error:
+            log.warning("MCP server %s failed: %r", transport.name, transport.redacted(_cause(error))[:500])
+        life.is_settled.set()
+        if life.client is None:
+            await asyncio.sleep(_PAUSE_S)
+        if life is self._life:
+            self._life = None
+
+
+def _cause(error: BaseException) -> str:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return ": ".join(filter(None, (type(error).__name__, str(error))))
