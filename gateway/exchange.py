@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from greenroom.gateway.errors import Json
 from greenroom.gateway.models import Model
 from greenroom.gateway.quota import Quota
+from greenroom.gateway.versions import Versions
 from greenroom.spec.errors import RequestError
 from greenroom.spec.keys import Tenant
 from greenroom.spec.options import QueueLimits
@@ -51,6 +52,7 @@ class Exchange:
         self.diagnostics: Json | None = None  # of the prompt cache, if asked for
         # How it was served. Each dialect adds these at the top of its answer, as that begins and as it ends.
         self.remarks: Json = {}
+        self.versions = Versions()
         self._send = model.send
         self._backlog: list[Delta] = []
         self._held = False
@@ -145,6 +147,8 @@ class Exchanges:
     def accept(self, message: Accepted) -> None:
         if exchange := self._open.get(message.request_id):
             exchange.prompts = message.prompts
+            base = exchange.model.parent or exchange.model
+            exchange.remarks["weight_version"] = base.edition.weight_version  # until a token says otherwise
             self._set_queued_tokens(exchange, exchange.prompt_tokens)
             exchange.wake()
 
@@ -155,7 +159,7 @@ class Exchanges:
 
     def fail_all(self, model: Model, reason: str) -> None:
         for request_id, exchange in self._open.items():
-            if exchange.model is model:
+            if model in (exchange.model, exchange.model.parent):
                 self.fail(Failed(request_id, 503, reason))
 
     def deliver(self, model: Model, message: Deltas) -> None:
@@ -175,6 +179,9 @@ class Exchanges:
     def _account(self, exchange: Exchange, delta: Delta, now: float) -> None:
         metrics = exchange.model.metrics
         histograms = metrics.histograms
+        if delta.placed:
+            first_token, version = exchange.tokens_by_answer[delta.index], delta.placed[-1].weight_version
+            exchange.remarks |= exchange.versions.note(delta.index, first_token, version)
         exchange.completion_tokens += len(delta.token_ids)
         exchange.reasoning_tokens += delta.reasoning_tokens
         exchange.tokens_by_answer[delta.index] += len(delta.token_ids)

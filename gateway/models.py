@@ -1,12 +1,12 @@
 """The served models as the gateway sees them: their names, their health, and the way to each."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from greenroom.gateway.metrics import ModelMetrics
 from greenroom.spec.checkpoint import GenerationDefaults, Task
 from greenroom.spec.errors import RequestError
-from greenroom.transport.messages import ModelStatus
+from greenroom.transport.messages import Edition, ModelStatus
 
 LOADING = "The model is loading."
 _ABILITIES = {"generate": "generate text", "embed": "make embeddings", "score": "rerank"}
@@ -21,6 +21,17 @@ class Model:
     metrics: ModelMetrics
     refusal: str | None = LOADING  # why it takes no request, if it takes none
     status: ModelStatus | None = None  # the latest in which it was up
+    parent: "Model | None" = None  # of a LoRA adapter
+    adapter: str = ""  # the id of its content
+
+    @property
+    def edition(self) -> Edition:
+        return self.status.edition if self.status else Edition()
+
+    def adapted(self) -> list["Model"]:
+        """Its adapters as models. They show its state as it is now, so keep none beyond a request."""
+        adapters = self.edition.adapters.items()
+        return [replace(self, names=(name,), parent=self, adapter=id) for name, id in adapters]
 
     @property
     def max_model_len(self) -> int | None:
@@ -42,7 +53,10 @@ def find_model(models: list[Model], name: str | None, tasks: tuple[Task, ...]) -
     able = [model for model in models if not tasks or model.task in tasks]
     model = next((m for m in models if name in m.names), None) if name else (able or models)[0]
     if model is None:
-        served = ", ".join(repr(model.names[0]) for model in models)
+        adapted = [each for base in models for each in base.adapted()]
+        if found := [each for each in adapted if name in each.names]:
+            return find_model([*models, *found], name, tasks)
+        served = ", ".join(repr(model.names[0]) for model in (*models, *adapted))
         raise RequestError(
             f"The `model` {name!r:.200} does not exist. This server has {served}.", "model", 404
         )

@@ -105,7 +105,8 @@ class Service:
                     f"This key's `priority` must be at least {tenant.min_priority}.", "priority"
                 )
             request = replace(request, priority=tenant.min_priority)
-        request = replace(request, scope=Scope(tenant.name, request.scope.salt), trace=call.trace)
+        scope = Scope(tenant.name, request.scope.salt, model.adapter)
+        request = replace(request, scope=scope, trace=call.trace)
         call.facts |= {"model": model.names[0], "id": request.request_id}
         with self._exchanges.open(model, tenant, request) as exchange:
             exchange.on_prompt_computed = watch.prompt_computed if watch else None

@@ -144,6 +144,11 @@ class ChatOptions(msgspec.Struct, frozen=True, kw_only=True):
     auto_tool_choice: bool = True
 
 
+class NamedAdapter(msgspec.Struct, frozen=True):
+    folder: str
+    id: str  # of its content, when the server started
+
+
 class ServedModel(msgspec.Struct, frozen=True, kw_only=True):
     checkpoint: Checkpoint
     names: tuple[str, ...]  # in the API. The first labels its metrics
@@ -156,6 +161,8 @@ class ServedModel(msgspec.Struct, frozen=True, kw_only=True):
     sessions: SessionOptions = SessionOptions()
     kv_events: EventOptions | None = None
     routing: RoutingOptions = RoutingOptions()
+    adapters: dict[str, NamedAdapter] = {}  # those of the command line, by name
+    generation: int = 0  # of the checkpoint's weights, which an update replaces for hosts that start later
 
 
 class AccessOptions(msgspec.Struct, frozen=True, kw_only=True):
@@ -201,6 +208,7 @@ class Deployment(msgspec.Struct, frozen=True, kw_only=True):
     drafters_apart: tuple[str, ...] = ()  # those that have a model, and hardware of their own to run it
     node: str = ""  # this one, if the topology has nodes
     link_key_file: str | None = None  # with nodes
+    run_folder: str = ""  # the supervisor sets it
 
     def model_of(self, actor: str) -> ServedModel:
         return self.models[self.topology.actors[actor].model]

@@ -11,7 +11,8 @@ from greenroom.spec.parallel import MOST_RANKS, Layout
 ENGINE_KINDS = ("scheduler", "worker", "drafter", "rank")  # each engine has its own
 # And each model:
 MODEL_KINDS = ("tokenizer", "router", *ENGINE_KINDS, "offloader", "experts", "balancer", "planner")
-IMPLIED_KINDS = ("rank", "balancer", "planner")  # they follow from other keys, so no file declares one
+# They follow from other keys or from flags, so no file declares one:
+IMPLIED_KINDS = ("rank", "balancer", "planner", "steward", "receiver")
 SERVICE_KINDS = ("conductor", "toolbox", "recorder")  # a server has at most one of each, for all its gateways
 ACTOR_KINDS = tuple(kind for kind in ("gateway", *SERVICE_KINDS, *MODEL_KINDS) if kind not in IMPLIED_KINDS)
 RESTART_TOGETHER = ("scheduler", "worker", "rank")
@@ -248,6 +249,15 @@ class Topology(msgspec.Struct, frozen=True):
             for router in self.serving(model, "router")
         }
         return replace(self, actors=self.actors | actors)
+
+    def with_steward(self, model: str, receives: bool) -> "Topology":
+        """Beside its router. A receiver of broadcast weights has a host that runs only for a trainer."""
+        [router], receiver = self.serving(model, "router"), automatic_name(model, "receiver")
+        hosts, actors = dict(self.hosts), dict(self.actors)
+        actors[automatic_name(model, "steward")] = ActorSpec("steward", self.actors[router].host, model)
+        if receives:
+            hosts[receiver], actors[receiver] = HostSpec(standby=True), ActorSpec("receiver", receiver, model)
+        return replace(self, hosts=hosts, actors=actors)
 
     def with_service(self, kind: str, apart: bool) -> "Topology":
         """Unless the file places it: on the first gateway's host, or `apart` on a new one beside that."""

@@ -86,7 +86,12 @@ class Balancer(Actor):
             case Overdue(worker, absence) if (
                 member := self._members.get(worker)
             ) and member.absence == absence:
-                if member.held is None and member.is_wanted and member.is_awaited:
+                if (
+                    member.held is None
+                    and member.is_wanted
+                    and member.is_awaited
+                    and member.state != "asleep"
+                ):
                     log.warning("%s is away, so the other expert workers take its share", worker)
                     member.is_awaited = False
             case ExpertLoads(loads):
@@ -110,8 +115,9 @@ class Balancer(Actor):
                     member = self._members[name] = known.get(name) or Member(
                         host, len(status.actors) == 1, not is_standby
                     )
+                    is_back = member.state == "asleep" != status.state
                     member.state = status.state
-                    if name not in known:
+                    if name not in known or is_back:
                         self._await(name, self._limits.start_timeout_s)
 
     def _await(self, worker: str, seconds: float) -> None:

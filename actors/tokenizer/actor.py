@@ -109,7 +109,9 @@ class TokenizerActor(Actor):
         if now.cache is None:
             self._abort_all()
         named_tokens = self._vocabulary.named_tokens
-        status = ModelStatus(self._model, now.cache, named_tokens, self._chat_template, now.has_engine)
+        status = ModelStatus(
+            self._model, now.cache, named_tokens, self._chat_template, now.has_engine, now.edition
+        )
         self.send(self._gateway, status)
 
     def _prepare(self, request: Generate, cache: CacheInfo) -> Prepared:

@@ -104,6 +104,8 @@ class MessageReply(BlockReply):
 
     def _stop(self) -> tuple[str, str | None]:
         assert self._last is not None
+        if self._last.finish_reason == "abort":
+            return "pause_turn", None
         if self._last.finish_reason == "length":
             had_room = self._exchange.completion_tokens >= self._body.max_tokens
             as_asked = had_room or self._exchange.request.prewarm

@@ -51,7 +51,8 @@ async def _answer(
 
 
 async def _list_models(service: Service, call: Call) -> web.Response:
-    cards = [_card(name, model) for model in service.models for name in model.names]
+    models = (each for model in service.models for each in (model, *model.adapted()))
+    cards = [_card(name, model) for model in models for name in model.names]
     return json_response({"object": "list", "data": cards})
 
 
@@ -62,4 +63,6 @@ async def _show_model(service: Service, call: Call) -> web.Response:
 
 def _card(name: str, model: Model) -> Json:
     card = {"id": name, "object": "model", "created": _STARTED, "owned_by": "greenroom"}
+    if model.parent:
+        card["parent"] = model.parent.names[0]
     return card | {"task": model.task, "max_model_len": model.max_model_len}

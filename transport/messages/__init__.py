@@ -15,6 +15,7 @@ from greenroom.transport.messages.ranks import *
 from greenroom.transport.messages.records import *
 from greenroom.transport.messages.replies import *
 from greenroom.transport.messages.requests import *
+from greenroom.transport.messages.rollouts import *
 from greenroom.transport.messages.routing import *
 from greenroom.transport.messages.supervision import *
 from greenroom.transport.messages.tiers import *

@@ -5,8 +5,9 @@ from typing import Literal
 from greenroom.spec.sampling import TokenScores
 from greenroom.transport.messages.base import Message, Record
 from greenroom.transport.messages.engine import CacheInfo
+from greenroom.transport.messages.rollouts import Edition
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "abort"]  # the last by an operator's pause
 
 
 class Admitted(Record, frozen=True):
@@ -26,6 +27,7 @@ class Placed(Record, frozen=True):
     lender: str | None  # the engine that was asked for its prompt's KV
     is_disaggregated: bool  # and to compute that
     ago_s: float
+    weight_version: str = ""
 
 
 class Output(Record, frozen=True):
@@ -100,6 +102,7 @@ class Availability(Message, frozen=True):
 
     cache: CacheInfo | None
     has_engine: bool = True  # without one, sequences wait
+    edition: Edition = Edition()
 
 
 # Tokenizer to gateway
@@ -113,6 +116,7 @@ class ModelStatus(Message, frozen=True):
     named_tokens: dict[str, str] = {}
     chat_template: str | None = None
     has_engine: bool = True
+    edition: Edition = Edition()
 
 
 DIGEST_BYTES = 8

@@ -50,6 +50,7 @@ class Scope(Record, frozen=True):
 
     tenant: str = ""
     salt: str = ""
+    adapter: str = ""  # the id of a LoRA adapter's content
 
 
 class Session(Record, frozen=True):
