@@ -19,7 +19,7 @@ FROM tools AS torch-cuda
 RUN pip install -c constraints.txt torch
 
 FROM torch-${DEVICE} AS build
-ARG EXTRAS=remote,otel,transformers
+ARG EXTRAS=mcp,remote,otel,transformers
 COPY . .
 # Without its kernels, Greenroom would still install, and run slowly.
 RUN pip install -c constraints.txt ".[$EXTRAS]" && python -P -c "import greenroom.kernels.cpu._portable"

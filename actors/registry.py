@@ -17,6 +17,7 @@ ACTOR_CLASSES = {
     "experts": "greenroom.workers.experts.actor:ExpertWorker",
     "planner": "greenroom.actors.planner.actor:Planner",
     "balancer": "greenroom.actors.balancer.actor:Balancer",
+    "toolbox": "greenroom.actors.toolbox.actor:ToolboxActor",
 }
 # These take the place of their kinds where the model is an encoder.
 ENCODER_CLASSES = {

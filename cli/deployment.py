@@ -7,6 +7,7 @@ from greenroom.cli.draft_flags import check_draft_flags, check_drafter
 from greenroom.cli.drafter_shares import is_apart
 from greenroom.cli.gateway_flags import access_options, queue_limits, telemetry, with_api_servers
 from greenroom.cli.kv_flags import check_kv_flags, check_tiers, tier_options
+from greenroom.cli.mcp_checks import check_mcp
 from greenroom.cli.parallel_flags import (
     check_parallel_flags,
     engine_layouts,
@@ -51,6 +52,7 @@ class DeploymentPlan:
         for flags in self._flags.values():
             check_tiers(flags)
         self._access, self._telemetry = access_options(arguments), telemetry(arguments)
+        check_mcp(topology, node, self._access)
         self._limits = queue_limits(arguments)
 
     def build(self) -> Deployment:

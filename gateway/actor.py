@@ -12,11 +12,12 @@ from greenroom.gateway.engines import Engines
 from greenroom.gateway.exchange import Exchanges
 from greenroom.gateway.experts import Experts
 from greenroom.gateway.metrics import Metrics
-from greenroom.gateway.models import LOADING, Model
+from greenroom.gateway.models import DRAINING, LOADING, Model
 from greenroom.gateway.openapi import openapi_route
 from greenroom.gateway.operations import Operations
 from greenroom.gateway.peers import Peers
 from greenroom.gateway.questions import Questions
+from greenroom.gateway.responses.toolbox_link import ToolboxLink
 from greenroom.gateway.scrapes import Scrapes
 from greenroom.gateway.server import Server
 from greenroom.gateway.service import Service
@@ -36,6 +37,8 @@ from greenroom.transport.messages import (
     ModelStatus,
     Roster,
     TierReport,
+    ToolList,
+    ToolResult,
 )
 
 log = logging.getLogger(__name__)
@@ -71,7 +74,8 @@ class Gateway(Actor):
                 metrics.of_model(model.names[0], model.batch.enable_prefix_caching),
             )
         self._exchanges = Exchanges(deployment.limits)
-        service = Service(list(self._models.values()), self._exchanges, peers)
+        self._toolbox = ToolboxLink(topology, self._questions, self.send, metrics.registry)
+        service = Service(list(self._models.values()), self._exchanges, peers, self._toolbox)
         routers = {topology.serving(name, "router")[0]: m.names[0] for name, m in self._models.items()}
         engines = Engines(routers, self._questions)
         balancers = {
@@ -106,7 +110,7 @@ class Gateway(Actor):
                 self._exchanges.fail(message)
             case ModelStatus():
                 self._set_status(message)
-            case EngineRows() | ExpertRows() | GatewayAnswer():
+            case EngineRows() | ExpertRows() | GatewayAnswer() | ToolList() | ToolResult():
                 self._questions.deliver(message)
             case AskGateway():
                 self._peers.answer(message)
@@ -120,8 +124,9 @@ class Gateway(Actor):
             case Drain():
                 self._drain()
             case DrainDeadline():
+                self._toolbox.close(reason := "The server shut down before this request finished.")
                 for model in self._models.values():
-                    self._exchanges.fail_all(model, "The server shut down before this request finished.")
+                    self._exchanges.fail_all(model, reason)
 
     def _explain_loading(self, roster: Roster) -> None:
         absent = sorted({host.node for host in roster.hosts.values() if host.state == "unreachable"})
@@ -159,7 +164,7 @@ class Gateway(Actor):
         if not self._draining:
             self._draining = True
             for model in self._models.values():
-                model.refusal = "The server is shutting down."
+                model.refusal = DRAINING
             self.post(DrainDeadline(), self._topology.supervision.drain_timeout_s)
         if self._server.num_answering:
             self.post(Drain(), _DRAIN_POLL_S)

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 
 from greenroom.gateway.errors import Json
-from greenroom.gateway.models import Model
+from greenroom.gateway.models import DRAINING, Model
 from greenroom.gateway.quota import Quota
 from greenroom.gateway.versions import Versions
 from greenroom.spec.errors import RequestError
@@ -118,17 +118,16 @@ class Exchanges:
         self._tokens = Quota(limits.max_num_queued_tokens, "prompt tokens waiting")
 
     @contextlib.contextmanager
-    def open(self, model: Model, tenant: Tenant, request: Generate) -> Iterator[Exchange]:
+    def open(
+        self, model: Model, tenant: Tenant, request: Generate, is_under_way: bool = False
+    ) -> Iterator[Exchange]:
         """Leaving the block aborts whatever is unfinished, which is how a disconnect ends the work."""
-        model.check_up()
+        if not (is_under_way and model.refusal == DRAINING):
+            model.check_up()
         exchange = Exchange(model, tenant, request)
         answers, tokens = max(1, exchange.num_open), sum(map(_likely_tokens, request.prompts))
-        try:
-            self._answers.check(tenant, answers)
-            self._tokens.check(tenant, tokens)
-        except RequestError:
-            model.metrics.counters["rejected"].inc()
-            raise
+        if not is_under_way:
+            self._check_quotas(model, tenant, answers, tokens)
         self._open[request.request_id] = exchange
         self._answers.add(tenant, answers)
         self._set_queued_tokens(exchange, tokens)
@@ -143,6 +142,26 @@ class Exchanges:
                 model.send(ControlRequest(request.request_id, "abort"))
                 if not exchange.error:
                     model.metrics.finished["abort"].inc(exchange.num_open)
+
+    @contextlib.contextmanager
+    def hold_place(self, model: Model, tenant: Tenant, is_under_way: bool) -> Iterator[None]:
+        """A request that waits for tools counts as an open answer."""
+        if not is_under_way:
+            model.check_up()
+            self._check_quotas(model, tenant, 1, 0)
+        self._answers.add(tenant, 1)
+        try:
+            yield
+        finally:
+            self._answers.add(tenant, -1)
+
+    def _check_quotas(self, model: Model, tenant: Tenant, answers: int, tokens: int) -> None:
+        try:
+            self._answers.check(tenant, answers)
+            self._tokens.check(tenant, tokens)
+        except RequestError:
+            model.metrics.counters["rejected"].inc()
+            raise
 
     def accept(self, message: Accepted) -> None:
         if exchange := self._open.get(message.request_id):

@@ -76,7 +76,7 @@ class Metrics:
     """The families, which every model shares. Only the first gateway `hears_engines`."""
 
     def __init__(self, hears_engines: bool = True) -> None:
-        registry = self._registry = CollectorRegistry()
+        registry = self.registry = CollectorRegistry()
         self.counters = {
             key: Counter(name, meaning, _LABEL, registry=registry)
             for key, (name, meaning) in (_COUNTERS | _ENGINE_COUNTERS).items()
@@ -115,7 +115,7 @@ class Metrics:
         return ModelMetrics(self, name, prefix_caching)
 
     def collect(self) -> Iterable[Metric]:
-        return self._registry.collect()
+        return self.registry.collect()
 
 
 class ModelMetrics:

@@ -9,6 +9,7 @@ from greenroom.spec.errors import RequestError
 from greenroom.transport.messages import Edition, ModelStatus
 
 LOADING = "The model is loading."
+DRAINING = "The server is shutting down."
 _ABILITIES = {"generate": "generate text", "embed": "make embeddings", "score": "rerank"}
 
 

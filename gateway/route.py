@@ -27,6 +27,7 @@ class Call:
     held: ExitStack = field(default_factory=ExitStack)  # let go when the handler has ended
     # What another gateway must have stored before the answer ends, since the next request may ask for it.
     unstored: list[asyncio.Future[Any]] = field(default_factory=list)
+    is_under_way: bool = False  # it has run tools, so neither a quota nor a drain refuses its next round
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Protocol
 
 import msgspec
@@ -14,6 +14,7 @@ from greenroom.gateway.exchange import Exchange, Exchanges
 from greenroom.gateway.models import Model, find_model
 from greenroom.gateway.peers import Peers
 from greenroom.gateway.responses.store import ResponseStore
+from greenroom.gateway.responses.toolbox_link import ToolboxLink
 from greenroom.gateway.route import Call, json_response
 from greenroom.gateway.sessions.history import PromptHistory
 from greenroom.gateway.sessions.watch import Inquiry, Watch
@@ -21,7 +22,7 @@ from greenroom.spec.checkpoint import Task
 from greenroom.spec.errors import RequestError
 from greenroom.transport.messages import Delta, Generate, Scope
 
-_STREAM_HEADERS = {
+STREAM_HEADERS = {
     "Content-Type": "text/event-stream",
     "Cache-Control": "no-cache",
     "X-Accel-Buffering": "no",
@@ -48,9 +49,10 @@ class Reply(Protocol):
 class Service:
     """`history` and `responses` are those of the first gateway, so they are used through `peers`."""
 
-    def __init__(self, models: list[Model], exchanges: Exchanges, peers: Peers) -> None:
+    def __init__(self, models: list[Model], exchanges: Exchanges, peers: Peers, toolbox: ToolboxLink) -> None:
         self.models = models
         self.peers = peers
+        self.toolbox = toolbox
         self.history = history = PromptHistory()
         self.responses = store = ResponseStore()
         peers.offer(history.find, history.put, history.forget)
@@ -84,9 +86,20 @@ class Service:
         if not stream:
             exchange, deltas = await self.collect(call, model, request, inquiry)
             return await write_whole(call, shape(exchange).whole(deltas))
+        async with self.open(call, model, request, inquiry) as exchange:
+            return await _write_stream(call, exchange, shape(exchange))
+
+    @contextlib.asynccontextmanager
+    async def open(
+        self, call: Call, model: Model, request: Generate, inquiry: Inquiry | None = None
+    ) -> AsyncIterator[Exchange]:
+        """An accepted request, whose deltas the caller reads."""
         with self._open(call, model, request, await self._watch(call, request, inquiry)) as exchange:
             await exchange.accepted()
-            return await _write_stream(call, exchange, shape(exchange))
+            yield exchange
+
+    def hold_place(self, call: Call, model: Model) -> contextlib.AbstractContextManager[None]:
+        return self._exchanges.hold_place(model, call.tenant, call.is_under_way)
 
     async def _watch(self, call: Call, request: Generate, inquiry: Inquiry | None) -> Watch | None:
         if not (request.outline or inquiry):
@@ -108,7 +121,7 @@ class Service:
         scope = Scope(tenant.name, request.scope.salt, model.adapter)
         request = replace(request, scope=scope, trace=call.trace)
         call.facts |= {"model": model.names[0], "id": request.request_id}
-        with self._exchanges.open(model, tenant, request) as exchange:
+        with self._exchanges.open(model, tenant, request, call.is_under_way) as exchange:
             exchange.on_prompt_computed = watch.prompt_computed if watch else None
             try:
                 yield exchange
@@ -121,12 +134,12 @@ async def write_whole(call: Call, body: Json) -> web.StreamResponse:
     response = json_response(body)
     with contextlib.suppress(ConnectionError):
         await response.prepare(call.http)
-        await _finish(call, response)
+        await finish(call, response)
     return response
 
 
 async def _write_stream(call: Call, exchange: Exchange, reply: Reply) -> web.StreamResponse:
-    response = web.StreamResponse(headers=_STREAM_HEADERS)
+    response = web.StreamResponse(headers=STREAM_HEADERS)
     with contextlib.suppress(ConnectionError):
         await response.prepare(call.http)
         try:
@@ -139,11 +152,11 @@ async def _write_stream(call: Call, exchange: Exchange, reply: Reply) -> web.Str
         except RequestError as error:
             call.facts["stream_status"] = error.status
             last = reply.failure(error)
-        await _finish(call, response, last)
+        await finish(call, response, last)
     return response
 
 
-async def _finish(call: Call, response: web.StreamResponse, data: bytes = b"") -> None:
+async def finish(call: Call, response: web.StreamResponse, data: bytes = b"") -> None:
     """Returns once the system has every byte, so that a drain which waits for this loses none."""
     if call.unstored:
         await asyncio.wait(call.unstored)

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec.structs import replace
 
+from greenroom.spec.mcp_servers import McpServer
 from greenroom.spec.parallel import MOST_RANKS, Layout
 
 ENGINE_KINDS = ("scheduler", "worker", "drafter", "rank")  # each engine has its own
@@ -98,6 +99,7 @@ class Topology(msgspec.Struct, frozen=True):
     engines: dict[str, EngineSpec] = {}
     mixed_numerics: bool = False
     planner: PlannerSpec | None = None
+    mcp: dict[str, McpServer] = {}
 
     @property
     def gateway(self) -> str:

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from greenroom.spec.errors import SetupError
 from greenroom.spec.machine import parse_device
+from greenroom.spec.mcp_servers import McpServer, check_server
 from greenroom.spec.toml_files import Table, check_keys, check_version, convert_table, named_tables, read_toml
 from greenroom.spec.topology import (
     ENGINE_KINDS,
@@ -26,7 +27,7 @@ from greenroom.spec.topology_node_checks import check_nodes
 from greenroom.spec.topology_pools import check_standby, with_planners, with_replicas
 
 TOPOLOGY_VERSION = 1
-_TABLES_WITHOUT_PLACES = ("models",)  # a file of only these needs no hosts or actors
+_TABLES_WITHOUT_PLACES = ("models", "mcp")  # a file of only these needs no hosts or actors
 
 
 def load_topology(path: Path) -> Topology:
@@ -36,6 +37,7 @@ def load_topology(path: Path) -> Topology:
         check_names(declared)
         topology = _with_fronts(_with_ranks(_with_engines(with_replicas(declared))))
         topology = with_planners(_with_balancers(topology)).with_tokenizers()
+        topology = _with_toolbox(topology)
         check_nodes(topology)
         check_structure(topology)
         check_standby(topology)
@@ -61,7 +63,8 @@ def _parse(raw: dict[str, Any]) -> Topology:
     if not isinstance(mixed := raw.get("mixed_numerics", False), bool):
         raise SetupError("`mixed_numerics` must be true or false, without quotes.", "Correct that key.")
     planner = convert_table(raw["planner"], PlannerSpec, "[planner]") if "planner" in raw else None
-    return Topology(hosts, actors, supervision, models, nodes, engines, mixed, planner)
+    mcp = _specs(raw, "mcp", McpServer)
+    return Topology(hosts, actors, supervision, models, nodes, engines, mixed, planner, mcp=mcp)
 
 
 def _named(raw: dict[str, Any], section: str) -> dict[str, dict[str, Any]]:
@@ -125,6 +128,16 @@ def _with_balancers(topology: Topology) -> Topology:
     for model in dict.fromkeys(actor.model for actor in topology.actors.values() if actor.kind == "experts"):
         topology = topology.with_balancer(model)
     return topology
+
+
+def _with_toolbox(topology: Topology) -> Topology:
+    """Apart, so that the SDK's import and the servers' processes never touch a gateway."""
+    for name, server in topology.mcp.items():
+        check_server(name, server)
+    if not topology.mcp and (toolbox := topology.service("toolbox")):
+        raise SetupError(f"the toolbox {toolbox!r} has no server.", "Add an [mcp.NAME] table, or remove it.")
+    is_needed = topology.mcp and topology.serving(MAIN_MODEL, "gateway")
+    return topology.with_service("toolbox", apart=True) if is_needed else topology
 
 
 def _with_fronts(topology: Topology) -> Topology:

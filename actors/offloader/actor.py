@@ -22,6 +22,7 @@ from greenroom.spec.sizes import format_size
 from greenroom.transport.actor import Actor, PeerDown, Runtime
 from greenroom.transport.messages import (
     Drained,
+    EndSession,
     Fetch,
     Fetched,
     FlushTiers,
@@ -80,6 +81,10 @@ class Offloader(Actor):
                 self._storing.store(message, self._passages[scheduler])
             case Store(scheduler, number):
                 self.send(scheduler, Stored(number))
+            case EndSession(scope, key):
+                for retention in self._retentions.values():
+                    for model_key in {passage.model_key for passage in self._passages.values()}:
+                        retention.end(scope.tenant, (model_key, scope.salt, key))
             case FlushTiers(scheduler):
                 self._flush(scheduler, self._levels)
             case ListBlocks():

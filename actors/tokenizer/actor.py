@@ -29,6 +29,7 @@ from greenroom.transport.messages import (
     ControlSequence,
     Deltas,
     EncodedPrompt,
+    EndSession,
     Failed,
     Generate,
     Lost,
@@ -93,6 +94,8 @@ class TokenizerActor(Actor):
             case Lost(sequence_id, status, text) if stream := self._streams.get(sequence_id):
                 self._control(stream.request_id, "abort")
                 self.send(self._gateway, Failed(stream.request_id, status, text))
+            case EndSession():
+                self.send(self._router, message)
             case Availability():
                 self._announce(message)
             case PeerUp(self._router) if self._signature:

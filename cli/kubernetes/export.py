@@ -12,7 +12,7 @@ from greenroom.cli.kubernetes.network import http_service, link_service, network
 from greenroom.cli.kubernetes.pods import deployment
 from greenroom.cli.kubernetes.scaling import disruption_budget, pod_monitor, scaled_object
 from greenroom.cli.kubernetes.settings import Manifest, Settings
-from greenroom.cli.kubernetes.workloads import workloads_of
+from greenroom.cli.kubernetes.workloads import mcp_secrets, workloads_of
 from greenroom.cli.kubernetes.yaml_text import yaml_text
 from greenroom.cli.parts import addressed, flags_of, nodes_of
 from greenroom.cli.replicas import templates
@@ -41,10 +41,10 @@ def export(arguments: argparse.Namespace) -> str:
         *(scaled_object(workload, settings) for workload in workloads if workload.is_scaled),
         *([pod_monitor(settings)] if settings.pod_monitor else []),
     ]
-    return _preface(settings, inputs) + yaml_text(manifests)
+    return _preface(settings, inputs, mcp_secrets(topology)) + yaml_text(manifests)
 
 
-def _preface(settings: Settings, inputs: Inputs) -> str:
+def _preface(settings: Settings, inputs: Inputs, variables: list[str]) -> str:
     words = ["kubectl", "-n", settings.namespace, "create", "secret", "generic", settings.name]
     words.append("--from-file=link.key")
     if settings.auth == "key":
@@ -52,6 +52,7 @@ def _preface(settings: Settings, inputs: Inputs) -> str:
     elif settings.auth == "tenants":
         words += ["--from-file=keys.toml", *(["--from-literal=metrics-key=KEY"] * settings.pod_monitor)]
     words += ["--from-literal=kv-remote=URL"] * inputs.has_secret_remote
+    words += [f"--from-literal={variable}=VALUE" for variable in variables]
     return (
         "# Written by `greenroom topology export --kubernetes`. First make the Secret that it refers to:\n"
         f"#   greenroom keygen link.key\n#   {shlex.join(words)}\n"

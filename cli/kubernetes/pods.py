@@ -16,6 +16,7 @@ from greenroom.cli.kubernetes.settings import (
     Settings,
 )
 from greenroom.cli.kubernetes.workloads import Workload
+from greenroom.spec.errors import SetupError
 from greenroom.spec.sizes import ceil_div
 from greenroom.spec.topology import Supervision
 
@@ -131,7 +132,9 @@ def _environment(workload: Workload, settings: Settings, inputs: Inputs) -> list
         variables.append(secret("GREENROOM_ADMIN_KEY", "admin-key", optional=True))
         if settings.auth == "key":  # if it were optional, a mistake in the Secret would open the server
             variables.append(secret("GREENROOM_API_KEY", "api-key", optional=False))
-    return variables
+    if taken := {str(variable["name"]) for variable in variables}.intersection(workload.mcp_secrets):
+        raise SetupError(f"[mcp] reads ${min(taken)}, which pods use already.", "Name another variable.")
+    return variables + [secret(name, name, optional=False) for name in workload.mcp_secrets]
 
 
 def _ports_and_probes(workload: Workload, inputs: Inputs, limits: Supervision) -> Manifest:

@@ -32,6 +32,7 @@ class Workload:
     replicas: int
     least: int
     most: int
+    mcp_secrets: list[str]  # the variables that its toolbox needs
 
     @property
     def component(self) -> str:
@@ -69,6 +70,7 @@ def workloads_of(topology: Topology, flags: Flags, settings: Settings) -> list[W
                 replicas=replicas,
                 least=least,
                 most=most,
+                mcp_secrets=mcp_secrets(topology) if actors_in(topology, hosts, "toolbox") else [],
             )
         )
     _check_scaling(workloads, topology, settings)
@@ -77,10 +79,16 @@ def workloads_of(topology: Topology, flags: Flags, settings: Settings) -> list[W
         name = free_name("gateway", [workload.name for workload in workloads])
         num_cpus = len(topology.host_of(topology.gateway).cores or [0])
         bare = replace(main, name=name, is_copied=True, serves_blocks=False, num_gpus=0, num_workers=0)
-        workloads.append(replace(bare, num_cpus=num_cpus, memory=_FRONT_MEMORY, replicas=count))
+        workloads.append(
+            replace(bare, num_cpus=num_cpus, memory=_FRONT_MEMORY, replicas=count, mcp_secrets=[])
+        )
     if (most := sum(max(each.replicas, each.most) for each in workloads)) > MAX_NODES + 1:
         log.warning("There may be %d pods, and a server takes at most %d.", most, MAX_NODES + 1)
     return workloads
+
+
+def mcp_secrets(topology: Topology) -> list[str]:
+    return sorted({variable for server in topology.mcp.values() for variable in server.secret_variables})
 
 
 def _check_gpus(topology: Topology, flags: Flags) -> None:

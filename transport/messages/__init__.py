@@ -19,5 +19,6 @@ from greenroom.transport.messages.rollouts import *
 from greenroom.transport.messages.routing import *
 from greenroom.transport.messages.supervision import *
 from greenroom.transport.messages.tiers import *
+from greenroom.transport.messages.tools import *
 
 WIRE_MESSAGES = tuple(Message.__subclasses__())
