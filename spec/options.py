@@ -78,6 +78,9 @@ class WorkerOptions(msgspec.Struct, frozen=True, kw_only=True):
     sparse_budget: int | None = None  # tokens
     sparse_threshold: float | None = None
     hisparse_bytes: int | None = None  # of the host's memory
+    enable_lora: bool = False
+    max_loras: int = 4  # that are loaded at once
+    max_lora_rank: int = 16
     share: Share = Share()
     neighbours: Neighbours | None = None
     hashes_weights: bool = True  # one that reads the same files as its worker need not

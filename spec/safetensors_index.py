@@ -46,7 +46,7 @@ def index_safetensors(folder: Path) -> dict[str, TensorInfo]:
     tensors: dict[str, TensorInfo] = {}
     for name in weight_file_names(folder):
         try:
-            tensors |= _index_file(folder / name)
+            tensors |= index_file(folder / name)
         except OSError as error:
             raise SetupError(
                 f"Cannot read the weights {folder / name}: {error.strerror}.",
@@ -55,7 +55,7 @@ def index_safetensors(folder: Path) -> dict[str, TensorInfo]:
     return tensors
 
 
-def _index_file(path: Path) -> dict[str, TensorInfo]:
+def index_file(path: Path) -> dict[str, TensorInfo]:
     size = path.stat().st_size
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
