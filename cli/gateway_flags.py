@@ -4,19 +4,23 @@ import argparse
 import contextlib
 import os
 import re
+import tempfile
 from importlib import util
 from pathlib import Path
 
 import msgspec
 
-from greenroom.cli.flags import integer
+from greenroom.cli.flags import integer, size
 from greenroom.spec.errors import SetupError
 from greenroom.spec.keys import declared_digest, load_key_file
 from greenroom.spec.logs import LOG_FORMATS
-from greenroom.spec.options import AccessOptions, QueueLimits, Telemetry
-from greenroom.spec.topology import Topology
+from greenroom.spec.options import AccessOptions, QueueLimits, RecordOptions, Telemetry
+from greenroom.spec.records import MOST_RECORDS
+from greenroom.spec.sizes import format_size
+from greenroom.spec.topology import MAIN_MODEL, Topology
 
 _MOST_GATEWAYS = 64
+_LEAST_RECORD_BYTES = 10**5
 
 
 def add_gateway_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,6 +57,68 @@ def add_gateway_arguments(parser: argparse.ArgumentParser) -> None:
     add("--disable-uvicorn-access-log", dest="access_log", action="store_false", help=argparse.SUPPRESS)
     add("--disable-log-requests", dest="enable_log_requests", action="store_false", help=argparse.SUPPRESS)
     add("--otlp-traces-endpoint", metavar="URL", help="an OTLP/HTTP collector for OpenTelemetry spans")
+    _add_record_arguments(parser)
+
+
+def _add_record_arguments(parser: argparse.ArgumentParser) -> None:
+    add, defaults = parser.add_argument_group("records of requests").add_argument, RecordOptions()
+    meaning = "keep each request and its answer, for the console and `greenroom replay`"
+    add("--record", action="store_true", help=f"{meaning}. The flags below imply this")
+    meaning = f"the most in memory (default: {defaults.count})"
+    add("--record-count", type=integer(1, MOST_RECORDS), metavar="N", help=meaning)
+    meaning = f"the most memory for them (default: {format_size(defaults.memory_bytes)})"
+    add("--record-size", type=_record_size, metavar="SIZE", help=meaning)
+    add("--record-dir", metavar="DIR", help="also write them to this folder")
+    meaning = f"the most that it holds (default: {format_size(defaults.folder_bytes)})"
+    add("--record-dir-size", type=_record_size, metavar="SIZE", help=meaning)
+
+
+def _record_size(text: str) -> int:
+    if (count := size(text)) < _LEAST_RECORD_BYTES:
+        raise argparse.ArgumentTypeError(f"{text!r} is less than {format_size(_LEAST_RECORD_BYTES)}")
+    return count
+
+
+def record_options(arguments: argparse.Namespace) -> RecordOptions | None:
+    """None unless a flag asks for records."""
+    if arguments.record_dir == "":
+        raise SetupError("--record-dir is empty.", "Name a folder, or leave it out.")
+    if arguments.record_dir_size and not arguments.record_dir:
+        raise SetupError("--record-dir-size needs --record-dir.", "Name a folder, or leave it out.")
+    fields = {
+        "count": arguments.record_count,
+        "memory_bytes": arguments.record_size,
+        "folder": arguments.record_dir and str(Path(arguments.record_dir).absolute()),
+        "folder_bytes": arguments.record_dir_size,
+    }
+    given = {name: value for name, value in fields.items() if value is not None}
+    return RecordOptions(**given) if given or arguments.record else None
+
+
+def with_recorder(topology: Topology, options: RecordOptions | None, node: str) -> Topology:
+    """On a host of its own, so that records outlive a gateway. Only its node's flags count."""
+    declared = topology.service("recorder")
+    if topology.node_of(declared or topology.gateway) != node:
+        return topology
+    if declared and options is None:  # users' text is kept only by an explicit choice
+        raise SetupError(
+            f"The topology has the recorder {declared!r}, but nothing is to be recorded.",
+            "Add --record, or remove that actor.",
+        )
+    return topology.with_service("recorder", apart=True) if options else topology
+
+
+def make_record_folder(topology: Topology, options: RecordOptions, node: str) -> None:
+    if not (options.folder and topology.on_node(node, MAIN_MODEL, "recorder")):
+        return
+    folder = Path(options.folder)
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise SetupError(
+            f"Cannot write records to {str(folder)!r}: {error.strerror}.", "Give --record-dir another folder."
+        ) from None
 
 
 def with_api_servers(topology: Topology, arguments: argparse.Namespace, node: str) -> Topology:

@@ -1,17 +1,21 @@
 """The routes for operators: health, metrics and /admin."""
 
 import asyncio
+from functools import partial
 
 from aiohttp import web
+from msgspec.structs import replace
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from greenroom.gateway.access import Access
+from greenroom.gateway.errors import Json
 from greenroom.gateway.models import Model
 from greenroom.gateway.peers import Peers
 from greenroom.gateway.route import Call, Route, json_response
 from greenroom.gateway.scrapes import Scrapes
 from greenroom.spec.errors import RequestError, SetupError
 from greenroom.spec.options import Deployment
+from greenroom.spec.topology import HostSpec, Topology
 from greenroom.transport.messages import HostStatus
 
 
@@ -28,16 +32,26 @@ class Operations:
         peers.offer(self._load_keys)
 
     def routes(self) -> list[Route]:
+        polled = partial(Route, "GET", is_polled=True)
         return [
-            Route("GET", "/health", self._health, "Whether every model is served", access="anyone"),
-            Route("GET", "/metrics", self._render_metrics, "Prometheus metrics", media_type="text/plain"),
+            polled("/health", self._health, "Whether every model is served", access="anyone"),
+            polled("/metrics", self._render_metrics, "Prometheus metrics", media_type="text/plain"),
             Route("GET", "/admin/actors", self._list_actors, "Each actor's place and state"),
             Route("POST", "/admin/reload_keys", self._reload_keys, "Read the key file again", access="admin"),
         ]
 
+    def refusal(self) -> str | None:
+        """Why some model is not served."""
+        try:
+            for model in self._models:
+                model.check_serving()
+        except RequestError as error:
+            return error.message
+        return None
+
     async def _health(self, call: Call) -> web.Response:
-        for model in self._models:
-            model.check_serving()
+        if refusal := self.refusal():
+            raise RequestError(refusal, status=503)
         hosts = self._all_hosts().items()
         if down := [name for name, status in hosts if status.state not in ("running", "standby")]:
             return json_response({"status": "degraded", "down": down})
@@ -57,17 +71,27 @@ class Operations:
         return web.Response(body=await self._scrapes.render(), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     async def _list_actors(self, call: Call) -> web.Response:
-        rows, hosts, actors = [], self._all_hosts(), dict(self._deployment.topology.actors)
-        for status in hosts.values():
+        return json_response(self.actor_rows())
+
+    def live_topology(self) -> Topology:
+        """With the hosts and actors of the nodes that have joined."""
+        topology = self._deployment.topology
+        actors, hosts = dict(topology.actors), {}
+        for name, status in self._all_hosts().items():
             actors |= status.actors
-        for name, actor in actors.items():
+            hosts[name] = topology.hosts.get(name) or HostSpec(node=status.node)
+        return replace(topology, hosts=hosts, actors=actors)
+
+    def actor_rows(self) -> list[Json]:
+        rows, hosts = [], self._all_hosts()
+        for name, actor in self.live_topology().actors.items():
             status = hosts[actor.host]
             # As in a topology, these keys are there only where they say something.
             optional = {"model": actor.model, "engine": actor.engine, "node": status.node}
             place = {"name": name, "kind": actor.kind, "host": actor.host}
             place |= {key: value for key, value in optional.items() if value}
             rows.append(place | {"pid": status.pid, "state": status.state, "restarts": status.restarts})
-        return json_response(rows)
+        return rows
 
     async def _reload_keys(self, call: Call) -> web.Response:
         if not self._deployment.access.key_file:

@@ -14,7 +14,9 @@ from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 from prometheus_client.samples import Sample
 
+from greenroom.gateway.console.figures import figures
 from greenroom.gateway.engines import Engines
+from greenroom.gateway.errors import Json
 from greenroom.gateway.fleet_metrics import fleet_families
 from greenroom.gateway.metrics import Metrics
 from greenroom.gateway.peers import Peers
@@ -40,17 +42,27 @@ class Scrapes:
         self._gathered: dict[str, float] = defaultdict(float)  # from the others, by series
         self._handed_over: dict[str, float] = {}
         self._gathering: set[asyncio.Task[None]] = set()
-        peers.offer(self._render, self._hand_over)
+        peers.offer(self._render, self._figures, self._hand_over)
 
     async def render(self) -> bytes:
         return await self._peers.call(self._keeper, self._render)
 
+    async def figures(self) -> dict[str, Json]:
+        return await self._peers.call(self._keeper, self._figures)
+
     async def _render(self) -> bytes:
+        await self._gather_all()
+        fleet = fleet_families(*await self._engines.survey())
+        return generate_latest(_Families([*self._summed(), *fleet]))
+
+    async def _figures(self) -> dict[str, Json]:
+        await self._gather_all()
+        return figures(self._summed())
+
+    async def _gather_all(self) -> None:
         if asked := {asyncio.create_task(self._gather(gateway)) for gateway in self._others}:
             self._gathering = {task for task in self._gathering if not task.done()} | asked
             await asyncio.wait(asked, timeout=_PATIENCE_S)
-        fleet = fleet_families(*await self._engines.survey())
-        return generate_latest(_Families([*self._summed(), *fleet]))
 
     async def _gather(self, gateway: str) -> None:
         with contextlib.suppress(RequestError):  # it is down

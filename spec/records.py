@@ -10,9 +10,12 @@ from msgspec import Meta
 
 RECORD_VERSION = 1
 RECORD_FILES = "records-*.jsonl"  # their names sort by age
+REPLAY_PREFIX = "replay-"  # of the id of a request that runs a record again
+MOST_RECORDS = 100_000  # in memory, where a search sorts them all
 
 _ROOT_ID = re.compile(r"[a-z]+[-_][0-9a-f]{32}")
 _Count = Annotated[int, Meta(ge=0, lt=2**31)]
+_TokenId = Annotated[int, Meta(ge=-(2**31), lt=2**31)]  # a request may have failed for its ids
 Outcome = Literal["completed", "failed", "aborted"]
 
 
@@ -24,7 +27,7 @@ class RecordedPrompt(_Part, kw_only=True):
     """It has one of the first four."""
 
     text: str | None = None
-    token_ids: list[_Count] | None = None
+    token_ids: list[_TokenId] | None = None
     pair: tuple[str, str] | None = None
     chat: dict[str, Any] | None = None  # the template's variables, `messages` among them
     continue_final_message: bool = False
@@ -96,6 +99,30 @@ class RequestRecord(Summary, kw_only=True):
     request: RecordedRequest | None = None  # with the answers, left out of a record that is too large
     answers: list[Answer] = []
     timeline: list[Stage] = []
+
+
+class Difference(msgspec.Struct):
+    answer: int
+    field: str  # of an Answer, or "outcome", or "answers" for their number
+    position: int | None  # in a list
+    recorded: Any
+    replayed: Any
+
+
+class Replay(msgspec.Struct):
+    """What came of running a record again."""
+
+    id: str
+    replay_id: str
+    identical: bool = True
+    # How many the record has to compare:
+    tokens: int = 0
+    logprobs: int = 0
+    vectors: int = 0
+    error: tuple[int, str] | None = None  # with which it failed again
+    difference: Difference | None = None
+    causes: list[str] = []
+    texts: tuple[str, str] | None = None  # of the answer that differs: as recorded, and as replayed
 
 
 class _Versioned(msgspec.Struct):

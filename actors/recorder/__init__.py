@@ -1,0 +1,1 @@
+"""The recorder, which keeps a record of each request."""

@@ -1,0 +1,1 @@
+"""Records of requests: making them, reading them, and running one again."""

@@ -1,0 +1,64 @@
+"""Whether a replay gave its record's answers, and if not, where they first differ and why."""
+
+from collections.abc import Iterator, Sequence
+
+from greenroom.spec.records import Answer, Difference, RequestRecord
+
+_LISTS = ("prompt_logprobs", "token_ids", "logprobs")
+_WHOLES = ("vector", "finish_reason", "text")
+_EXEMPT_BACK_ENDS = ("reference", "transformers")
+
+
+def first_difference(old: list[Answer], new: list[Answer]) -> Difference | None:
+    """An answer that never ended is compared as far as it went."""
+    if len(old) != len(new):
+        return Difference(0, "answers", None, len(old), len(new))
+    for index, (was, now) in enumerate(zip(old, new, strict=True)):
+        found = [each for field in _LISTS if (each := _list_difference(index, field, was, now))]
+        if found:  # the prompt comes first, and a token before its own log-probability
+            return min(found, key=lambda each: (each.field != "prompt_logprobs", each.position))
+        for field in _WHOLES if was.finish_reason else ():
+            if getattr(was, field) != getattr(now, field):
+                return Difference(index, field, None, getattr(was, field), getattr(now, field))
+    return None
+
+
+def _list_difference(index: int, field: str, was: Answer, now: Answer) -> Difference | None:
+    old: Sequence[object] = getattr(was, field)
+    new: Sequence[object] = getattr(now, field)
+    if not was.finish_reason or (field == "logprobs" and not old):  # an upstream may have given none
+        new = new[: len(old)]
+    if old == new:
+        return None
+    shorter = min(len(old), len(new))
+    at = next((position for position in range(shorter) if old[position] != new[position]), shorter)
+    return Difference(index, field, at, *(each[at] if at < len(each) else None for each in (old, new)))
+
+
+def likely_causes(old: RequestRecord, new: RequestRecord) -> list[str]:
+    return list(_causes(old, new)) or [
+        "The weights, numerics and prompt are the same, so the record may have been edited, or the request "
+        "was served with a lossy or inexact option, such as --kv-codec or a GPU without --exact."
+    ]
+
+
+def _causes(old: RequestRecord, new: RequestRecord) -> Iterator[str]:
+    if "semantic_cache" in old.remarks and not _of_attempts(old, "engine"):
+        yield "The semantic cache gave the recorded answer, which was computed for an earlier request."
+    if old.model != new.model:
+        yield f"The model was {old.model!r}, and is now {new.model!r}."
+    changes = {name: (_of_attempts(old, name), _of_attempts(new, name)) for name in ("weights", "numerics")}
+    for name, (was, now) in changes.items():
+        if was and now and was != now:
+            yield f"The {name} were {' and '.join(was)}, and are now {' and '.join(now)}."
+    if (version := old.remarks.get("weight_version")) != (latest := new.remarks.get("weight_version")):
+        yield f"The weight version was {version!r}, and is now {latest!r}."
+    if old.prompt_digest and new.prompt_digest and old.prompt_digest != new.prompt_digest:
+        yield "The prompt became other tokens: the tokenizer or chat template has changed, or writes the date."
+    for numerics in changes["numerics"][1]:
+        if numerics.startswith(_EXEMPT_BACK_ENDS):
+            yield f"The back end of {numerics!r} does not promise the same answer twice."
+
+
+def _of_attempts(record: RequestRecord, field: str) -> list[str]:
+    return sorted({getattr(attempt, field) for answer in record.answers for attempt in answer.attempts})

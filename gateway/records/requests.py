@@ -1,0 +1,143 @@
+"""From the internal request to a record's, and back."""
+
+import secrets
+from typing import Any
+
+import msgspec
+from msgspec.structs import asdict, replace
+
+from greenroom.gateway.bodies import parse_body
+from greenroom.gateway.models import Model
+from greenroom.gateway.openai.constraints import MAX_CONSTRAINT_CHARACTERS
+from greenroom.gateway.openai.requests import MAX_PROMPTS, CompletionBody, Tools
+from greenroom.gateway.openai.translate import completion_request
+from greenroom.gateway.pooling.vectors import MAX_INPUTS
+from greenroom.spec.errors import RequestError
+from greenroom.spec.records import REPLAY_PREFIX, RecordedPrompt, RecordedRequest
+from greenroom.transport.messages import (
+    ChatPrompt,
+    Constraint,
+    Generate,
+    PairPrompt,
+    Prompt,
+    Scope,
+    TextPrompt,
+    TokenPrompt,
+    ToolUse,
+)
+
+_TEXT_SETTINGS = (
+    "add_special_tokens",
+    "truncate_prompt_tokens",
+    "skip_special_tokens",
+    "stop",
+    "include_stop_str_in_output",
+)
+_PREVIEW_CHARACTERS = 120
+
+
+def with_evidence(request: Generate) -> Generate:
+    """Also asks for the prompt's tokens and the answer's log-probabilities, which change no token."""
+    sampling = replace(request.sampling, logprobs=request.sampling.logprobs or 0)
+    return replace(request, sampling=sampling, text=replace(request.text, return_token_ids=True))
+
+
+def recorded(request: Generate) -> RecordedRequest:
+    """The salt and the session's key are left out: they may be secrets, and decide no token."""
+    settings = asdict(request.sampling) | {name: getattr(request.text, name) for name in _TEXT_SETTINGS}
+    settings |= {"n": request.n, "ignore_eos": request.ignore_eos, "priority": request.priority}
+    settings["logit_bias"] = dict(request.sampling.logit_bias)
+    del settings["choice"]
+    constraint = request.constraint
+    return RecordedRequest(
+        prompts=list(map(_recorded_prompt, request.prompts)),
+        settings=settings,
+        max_tokens=request.max_tokens,
+        default_max_tokens=request.default_max_tokens,
+        prewarm=request.prewarm,
+        constraint=(constraint.kind, constraint.source) if constraint else None,
+    )
+
+
+def _recorded_prompt(prompt: Prompt) -> RecordedPrompt:
+    match prompt:
+        case TextPrompt():
+            return RecordedPrompt(text=prompt.text)
+        case TokenPrompt():
+            return RecordedPrompt(token_ids=prompt.token_ids)
+        case PairPrompt():
+            return RecordedPrompt(pair=(prompt.first, prompt.second))
+    use = prompt.tools or ToolUse(b"[]")
+    return RecordedPrompt(
+        chat=msgspec.json.decode(prompt.variables),
+        continue_final_message=prompt.continue_final_message,
+        tools=msgspec.json.decode(use.definitions),
+        tool_choice=use.choice,
+        allowed_tools=use.only,
+        parallel_tool_calls=use.parallel,
+    )
+
+
+def preview(prompt: RecordedPrompt) -> str:
+    messages: Any = (prompt.chat or {}).get("messages")
+    last = messages[-1] if isinstance(messages, list) and messages else None
+    text = last.get("content") if isinstance(last, dict) else prompt.pair[0] if prompt.pair else prompt.text
+    return text[:_PREVIEW_CHARACTERS] if isinstance(text, str) else ""
+
+
+def restored(request: RecordedRequest, model: Model) -> Generate:
+    """A record may come from any client, so it passes the checks that a request does.
+
+    Its salt is new, so no cache has anything for it, and all of it is computed.
+    """
+    prompts = list(map(_restored_prompt, request.prompts))
+    generates = model.task == "generate"
+    if len(prompts) > (MAX_PROMPTS if generates else MAX_INPUTS):
+        raise RequestError("The record has more prompts than a request may.", "record")
+    if len(prompts) > 1 and any(isinstance(prompt, ChatPrompt) for prompt in prompts):
+        raise RequestError("A chat must be its record's only prompt.", "record")
+    stand_ins = {"prompt": [""] * len(prompts)} if generates else {"prompt": "", "n": 1}
+    fields = request.settings | stand_ins | {"max_tokens": request.max_tokens or None}
+    checked = completion_request(parse_body(msgspec.json.encode(fields), CompletionBody), model.defaults)
+    constraint = None
+    if request.constraint and generates:
+        constraint = Constraint(*request.constraint, "constraint")
+        if len(constraint.source) > MAX_CONSTRAINT_CHARACTERS:
+            raise RequestError("The record's `constraint` is longer than a request's may be.", "record")
+    return replace(
+        checked,
+        request_id=f"{REPLAY_PREFIX}{secrets.token_hex(16)}",
+        prompts=prompts,
+        max_tokens=request.max_tokens,
+        default_max_tokens=request.default_max_tokens,
+        prewarm=request.prewarm,
+        constraint=constraint,
+        scope=Scope(salt=secrets.token_hex(16)),
+        session=None,
+        outline=None,
+    )
+
+
+def _restored_prompt(prompt: RecordedPrompt) -> Prompt:
+    if prompt.text is not None:
+        return TextPrompt(prompt.text)
+    if prompt.token_ids is not None:
+        return TokenPrompt(prompt.token_ids)
+    if prompt.pair is not None:
+        return PairPrompt(*prompt.pair)
+    if prompt.chat is None:
+        raise RequestError("A prompt of the record has no `text`, `token_ids`, `pair` or `chat`.", "record")
+    return ChatPrompt(msgspec.json.encode(prompt.chat), prompt.continue_final_message, _tool_use(prompt))
+
+
+def _tool_use(prompt: RecordedPrompt) -> ToolUse | None:
+    try:
+        names = {tool.function.name for tool in msgspec.convert(prompt.tools, Tools)}
+        msgspec.convert((prompt.chat or {}).get("messages"), list[dict[str, Any]])
+    except msgspec.ValidationError as error:
+        raise RequestError(f"The record's messages or tools are not valid: {error!s:.200}", "record") from None
+    if not names.issuperset(prompt.allowed_tools):
+        raise RequestError("The record's `allowed_tools` are not all among its `tools`.", "record")
+    definitions = msgspec.json.encode(prompt.tools)
+    use = ToolUse(definitions, prompt.tool_choice, prompt.allowed_tools, prompt.parallel_tool_calls)
+    return use if names else None
