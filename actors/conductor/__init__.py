@@ -1,0 +1,1 @@
+"""The conductor serves the virtual models: `auto`, collaborations and upstreams."""
