@@ -49,13 +49,18 @@ class Operations:
             return error.message
         return None
 
+    def resting(self) -> dict[str, str]:
+        """The models that an operator has paused or put to sleep."""
+        return {m.names[0]: m.edition.activity for m in self._models if m.edition.activity != "serving"}
+
     async def _health(self, call: Call) -> web.Response:
         if refusal := self.refusal():
             raise RequestError(refusal, status=503)
         hosts = self._all_hosts().items()
-        if down := [name for name, status in hosts if status.state not in ("running", "standby")]:
-            return json_response({"status": "degraded", "down": down})
-        return json_response({"status": "ok"})
+        told = {"resting": resting} if (resting := self.resting()) else {}
+        if down := [name for name, status in hosts if status.state not in ("running", "standby", "asleep")]:
+            return json_response({"status": "degraded", "down": down} | told)
+        return json_response({"status": "ok"} | told)
 
     def _all_hosts(self) -> dict[str, HostStatus]:
         """Those of the roster, and those that only the topology names, since their node has never come."""

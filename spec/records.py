@@ -50,6 +50,7 @@ class Attempt(_Part, kw_only=True):
     engine: str
     numerics: str
     weights: str  # a digest of their content
+    weight_version: str = ""
     from_token: int  # of the answer
     prefilled_by: str | None = None
     copied_from: str | None = None
@@ -94,6 +95,7 @@ class Summary(msgspec.Struct, kw_only=True):
 
 class RequestRecord(Summary, kw_only=True):
     gateway: str = ""
+    adapter: str = ""  # the id of its content, if the model is a LoRA adapter
     error: tuple[int, str] | None = None  # an HTTP status and a message
     prompt_digest: str = ""  # of the tokens that the prompts became
     request: RecordedRequest | None = None  # with the answers, left out of a record that is too large

@@ -6,6 +6,7 @@ from greenroom.spec.records import Answer, Difference, RequestRecord
 
 _LISTS = ("prompt_logprobs", "token_ids", "logprobs")
 _WHOLES = ("vector", "finish_reason", "text")
+_OF_ENGINES = {"weights": "weights' digest", "weight_version": "weight version", "numerics": "numerics id"}
 _EXEMPT_BACK_ENDS = ("reference", "transformers")
 
 
@@ -47,15 +48,16 @@ def _causes(old: RequestRecord, new: RequestRecord) -> Iterator[str]:
         yield "The semantic cache gave the recorded answer, which was computed for an earlier request."
     if old.model != new.model:
         yield f"The model was {old.model!r}, and is now {new.model!r}."
-    changes = {name: (_of_attempts(old, name), _of_attempts(new, name)) for name in ("weights", "numerics")}
-    for name, (was, now) in changes.items():
+    elif old.adapter != new.adapter:
+        yield f"Another adapter has been loaded under the name {new.model!r}."
+    for field, subject in _OF_ENGINES.items():
+        was, now = _of_attempts(old, field), _of_attempts(new, field)
         if was and now and was != now:
-            yield f"The {name} were {' and '.join(was)}, and are now {' and '.join(now)}."
-    if (version := old.remarks.get("weight_version")) != (latest := new.remarks.get("weight_version")):
-        yield f"The weight version was {version!r}, and is now {latest!r}."
+            before, after = (" and ".join(map(repr, each)) for each in (was, now))
+            yield f"The {subject} was {before}, and is now {after}."
     if old.prompt_digest and new.prompt_digest and old.prompt_digest != new.prompt_digest:
-        yield "The prompt became other tokens: the tokenizer or chat template has changed, or writes the date."
-    for numerics in changes["numerics"][1]:
+        yield "The prompt became other tokens: the tokenizer or template has changed, or writes the date."
+    for numerics in _of_attempts(new, "numerics"):
         if numerics.startswith(_EXEMPT_BACK_ENDS):
             yield f"The back end of {numerics!r} does not promise the same answer twice."
 

@@ -26,7 +26,9 @@ _MOST_UNKEPT_BYTES = 64 << 20
 class Recording:
     """A record stays here until the recorder has it, so its restart loses none that was on the way."""
 
-    def __init__(self, recorder: str | None, questions: Questions, send: Callable[[str, object], None]) -> None:
+    def __init__(
+        self, recorder: str | None, questions: Questions, send: Callable[[str, object], None]
+    ) -> None:
         self._recorder = recorder
         self._questions = questions
         self._send = send
@@ -66,7 +68,9 @@ class Recording:
 
     def around(self, exchange: Exchange) -> contextlib.AbstractContextManager[None]:
         """A request that only counts tokens has no answer to record."""
-        return self._following(exchange) if self._recorder and exchange.request.n else contextlib.nullcontext()
+        return (
+            self._following(exchange) if self._recorder and exchange.request.n else contextlib.nullcontext()
+        )
 
     @contextlib.contextmanager
     def _following(self, exchange: Exchange) -> Iterator[None]:

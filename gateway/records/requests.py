@@ -135,7 +135,9 @@ def _tool_use(prompt: RecordedPrompt) -> ToolUse | None:
         names = {tool.function.name for tool in msgspec.convert(prompt.tools, Tools)}
         msgspec.convert((prompt.chat or {}).get("messages"), list[dict[str, Any]])
     except msgspec.ValidationError as error:
-        raise RequestError(f"The record's messages or tools are not valid: {error!s:.200}", "record") from None
+        raise RequestError(
+            f"The record's messages or tools are not valid: {error!s:.200}", "record"
+        ) from None
     if not names.issuperset(prompt.allowed_tools):
         raise RequestError("The record's `allowed_tools` are not all among its `tools`.", "record")
     definitions = msgspec.json.encode(prompt.tools)

@@ -52,7 +52,9 @@ class Records:
         return json_response({"records": list(map(msgspec.Raw, found))})
 
     async def _show(self, call: Call) -> web.Response:
-        return json_response(msgspec.Raw(await self._recording.whole(call.tenant, call.http.match_info["id"])))
+        return json_response(
+            msgspec.Raw(await self._recording.whole(call.tenant, call.http.match_info["id"]))
+        )
 
     async def _replay(self, call: Call) -> web.Response:
         """It runs as the caller, whoever the record names."""
@@ -109,5 +111,7 @@ def _compared(old: RequestRecord, new: RequestRecord) -> Replay:
         vectors=sum(answer.vector is not None for answer in old.answers),
         difference=found,
         causes=likely_causes(old, new) if found else [],
-        texts=(old.answers[found.answer].text, new.answers[found.answer].text) if found and old.answers else None,
+        texts=(old.answers[found.answer].text, new.answers[found.answer].text)
+        if found and old.answers
+        else None,
     )

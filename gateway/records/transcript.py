@@ -73,15 +73,18 @@ class Strand:
         return replace(self._answer, text="".join(self._pieces))
 
     def _place(self, placed: Placed, at_s: float) -> None:
-        if self._answer.attempts:
+        if attempts := self._answer.attempts:
             self._end_decoding()
-            self._stage("failover", at_s)
+            self._stage(
+                "failover" if attempts[-1].weight_version == placed.weight_version else "update", at_s
+            )
         self._placed_s = at_s
         self._answer.attempts.append(
             Attempt(
                 engine=placed.engine,
                 numerics=placed.numerics,
                 weights=placed.weights_key[:_DIGEST_BYTES].hex(),
+                weight_version=placed.weight_version,
                 from_token=len(self._answer.token_ids),
                 prefilled_by=placed.lender if placed.is_disaggregated else None,
                 copied_from=None if placed.is_disaggregated else placed.lender,
@@ -96,7 +99,7 @@ class Strand:
     def _stage(self, name: str, end_s: float) -> None:
         start_s, self._reached_s = self._reached_s, max(end_s, self._reached_s)
         last = self._answer.attempts[-1] if self._answer.attempts else None
-        engine = last and ((name == "prefill" and last.prefilled_by) or last.engine)
+        engine = ((name == "prefill" and last.prefilled_by) or last.engine) if last else None
         start_s, end_s = round(start_s, 6), round(self._reached_s, 6)
         self.stages.append(Stage(name=name, start_s=start_s, end_s=end_s, answer=self._index, engine=engine))
 
@@ -157,6 +160,7 @@ class Transcript:
             completion_tokens=exchange.completion_tokens,
             remarks=exchange.remarks,
             gateway=gateway,
+            adapter=exchange.model.adapter,
             error=(error.status, error.message) if error else None,
             prompt_digest=self._digest,
             request=request,

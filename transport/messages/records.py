@@ -1,4 +1,4 @@
-"""Between the gateways and the recorder. A record travels as its line of JSON, which spec/records.py reads."""
+"""Between the gateways and the recorder. A record travels as a line of JSON, as spec/records.py has it."""
 
 from greenroom.transport.messages.base import Message
 
