@@ -7,6 +7,7 @@ from greenroom.transport.actor import Actor, Runtime
 
 ACTOR_CLASSES = {
     "gateway": "greenroom.gateway.actor:Gateway",
+    "recorder": "greenroom.actors.recorder.actor:Recorder",
     "tokenizer": "greenroom.actors.tokenizer.actor:TokenizerActor",
     "router": "greenroom.actors.router.actor:Router",
     "scheduler": "greenroom.actors.scheduler.actor:SchedulerActor",

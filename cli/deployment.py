@@ -5,7 +5,15 @@ import argparse
 from greenroom.actors.topologies import find_topology
 from greenroom.cli.draft_flags import check_draft_flags, check_drafter
 from greenroom.cli.drafter_shares import is_apart
-from greenroom.cli.gateway_flags import access_options, queue_limits, telemetry, with_api_servers
+from greenroom.cli.gateway_flags import (
+    access_options,
+    make_record_folder,
+    queue_limits,
+    record_options,
+    telemetry,
+    with_api_servers,
+    with_recorder,
+)
 from greenroom.cli.kv_flags import check_kv_flags, check_tiers, tier_options
 from greenroom.cli.mcp_checks import check_mcp
 from greenroom.cli.parallel_flags import (
@@ -19,7 +27,7 @@ from greenroom.cli.served_models import model_flags, served_model
 from greenroom.cli.worker_shares import share_out
 from greenroom.spec.errors import SetupError, suggest
 from greenroom.spec.machine import allowed_cpus, free_memory
-from greenroom.spec.options import Deployment, ServedModel
+from greenroom.spec.options import Deployment, RecordOptions, ServedModel
 from greenroom.spec.parallel import Layout
 from greenroom.spec.topology import MODEL_KINDS, Topology
 
@@ -39,6 +47,7 @@ class DeploymentPlan:
         """`topology` stands in for the file's, where a launcher has divided that among nodes."""
         topology = topology or find_topology(arguments.topology)
         _check_node(topology, node)
+        topology = with_recorder(topology, records := record_options(arguments), node)
         self.topology = topology = with_api_servers(topology, arguments, node)
         _check_cores(topology, node)
         self._node = node
@@ -53,7 +62,8 @@ class DeploymentPlan:
             check_tiers(flags)
         self._access, self._telemetry = access_options(arguments), telemetry(arguments)
         check_mcp(topology, node, self._access)
-        self._limits = queue_limits(arguments)
+        self._limits, self._records = queue_limits(arguments), records or RecordOptions()
+        make_record_folder(topology, self._records, node)
 
     def build(self) -> Deployment:
         topology, models = self.topology, {}
@@ -75,6 +85,7 @@ class DeploymentPlan:
             access=self._access,
             limits=self._limits,
             telemetry=self._telemetry,
+            records=self._records,
             workers=workers,
             drafters_apart=tuple(name for name in drafters if is_apart(topology, name, workers)),
             node=self._node,

@@ -9,6 +9,7 @@ from greenroom.cli import cache, evaluate, keygen, node, serve, topology
 from greenroom.cli.bench import command as bench
 from greenroom.cli.chat import command as chat
 from greenroom.cli.plan import command as plan
+from greenroom.cli.replay import command as replay
 from greenroom.cli.simulate import command as simulate
 from greenroom.cli.train_drafter import command as train_drafter
 from greenroom.spec.errors import SetupError
@@ -21,6 +22,7 @@ COMMANDS = {
     "keygen": keygen,
     "topology": topology,
     "chat": chat,
+    "replay": replay,
     "bench": bench,
     "simulate": simulate,
     "eval": evaluate,

@@ -7,6 +7,7 @@ from functools import partial
 from aiohttp import web
 
 from greenroom.gateway.access import Access
+from greenroom.gateway.console.routes import Console
 from greenroom.gateway.dialects import DIALECTS
 from greenroom.gateway.engines import Engines
 from greenroom.gateway.exchange import Exchanges
@@ -17,6 +18,8 @@ from greenroom.gateway.openapi import openapi_route
 from greenroom.gateway.operations import Operations
 from greenroom.gateway.peers import Peers
 from greenroom.gateway.questions import Questions
+from greenroom.gateway.records.recording import Recording
+from greenroom.gateway.records.routes import Records
 from greenroom.gateway.responses.toolbox_link import ToolboxLink
 from greenroom.gateway.scrapes import Scrapes
 from greenroom.gateway.server import Server
@@ -33,8 +36,10 @@ from greenroom.transport.messages import (
     EngineRows,
     ExpertRows,
     Failed,
+    FoundRecords,
     GatewayAnswer,
     ModelStatus,
+    RecordKept,
     Roster,
     TierReport,
     ToolList,
@@ -73,7 +78,8 @@ class Gateway(Actor):
                 partial(self.send, tokenizer),
                 metrics.of_model(model.names[0], model.batch.enable_prefix_caching),
             )
-        self._exchanges = Exchanges(deployment.limits)
+        self._recording = recording = Recording(topology.service("recorder"), self._questions, self.send)
+        self._exchanges = Exchanges(deployment.limits, recording.around)
         self._toolbox = ToolboxLink(topology, self._questions, self.send, metrics.registry)
         service = Service(list(self._models.values()), self._exchanges, peers, self._toolbox)
         routers = {topology.serving(name, "router")[0]: m.names[0] for name, m in self._models.items()}
@@ -86,6 +92,8 @@ class Gateway(Actor):
         self._operations = Operations(deployment, service.models, scrapes, access, peers)
         routes = [route for dialect in DIALECTS for route in dialect(service)]
         routes += [*self._operations.routes(), *engines.routes(), *experts.routes()]
+        routes += Records(recording, service).routes()
+        routes += Console(self._operations, engines, scrapes, recording).routes()
         self._server = Server([*routes, openapi_route(routes)], access, deployment.telemetry)
         self._draining = False
         self._opening: asyncio.Task[None] | None = None
@@ -110,17 +118,22 @@ class Gateway(Actor):
                 self._exchanges.fail(message)
             case ModelStatus():
                 self._set_status(message)
-            case EngineRows() | ExpertRows() | GatewayAnswer() | ToolList() | ToolResult():
+            case EngineRows() | ExpertRows() | GatewayAnswer() | ToolList() | ToolResult() | FoundRecords():
                 self._questions.deliver(message)
+            case RecordKept():
+                self._recording.handle(message)
             case AskGateway():
                 self._peers.answer(message)
             case PeerUp(name):
                 self._questions.peer_up(name)
+                self._recording.handle(message)
             case PeerDown(name):
                 self._lose(name)
+                self._recording.handle(message)
             case Roster():
                 self._operations.hosts = message.hosts
                 self._explain_loading(message)
+                self._recording.handle(message)
             case Drain():
                 self._drain()
             case DrainDeadline():
@@ -166,7 +179,7 @@ class Gateway(Actor):
             for model in self._models.values():
                 model.refusal = DRAINING
             self.post(DrainDeadline(), self._topology.supervision.drain_timeout_s)
-        if self._server.num_answering:
+        if self._server.num_answering or self._recording.is_flushing:
             self.post(Drain(), _DRAIN_POLL_S)
         else:
             self.send(SUPERVISOR, Drained())

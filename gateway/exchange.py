@@ -5,6 +5,7 @@ import contextlib
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from typing import Protocol
 
 from greenroom.gateway.errors import Json
 from greenroom.gateway.models import DRAINING, Model
@@ -31,6 +32,15 @@ MAX_BACKLOG = 256  # deltas that a client has not read, beyond which its request
 _CHARACTERS_PER_TOKEN = 4  # a guess, which holds until the tokenizer has counted
 
 
+class Witness(Protocol):
+    """Stands between the actors and a handler, to make a record. It returns what the handler is to see."""
+
+    request: Generate  # what is sent in place of the handler's
+
+    def accepted(self, prompts: list[EncodedPrompt]) -> list[EncodedPrompt]: ...
+    def heard(self, delta: Delta, now: float) -> Delta: ...
+
+
 class Exchange:
     """One request, from the handler's side."""
 
@@ -53,6 +63,7 @@ class Exchange:
         # How it was served. Each dialect adds these at the top of its answer, as that begins and as it ends.
         self.remarks: Json = {}
         self.versions = Versions()
+        self.witness: Witness | None = None
         self._send = model.send
         self._backlog: list[Delta] = []
         self._held = False
@@ -112,7 +123,13 @@ def _likely_tokens(prompt: Prompt) -> int:
 
 
 class Exchanges:
-    def __init__(self, limits: QueueLimits) -> None:
+    def __init__(
+        self,
+        limits: QueueLimits,
+        around: Callable[[Exchange], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
+    ) -> None:
+        """`around` encloses each request's whole life, its refusal included."""
+        self._around = around
         self._open: dict[str, Exchange] = {}
         self._answers = Quota(limits.max_num_queued_reqs, "answers open")
         self._tokens = Quota(limits.max_num_queued_tokens, "prompt tokens waiting")
@@ -122,18 +139,24 @@ class Exchanges:
         self, model: Model, tenant: Tenant, request: Generate, is_under_way: bool = False
     ) -> Iterator[Exchange]:
         """Leaving the block aborts whatever is unfinished, which is how a disconnect ends the work."""
+        exchange = Exchange(model, tenant, request)
+        with self._around(exchange), self._running(exchange, is_under_way):
+            yield exchange
+
+    @contextlib.contextmanager
+    def _running(self, exchange: Exchange, is_under_way: bool) -> Iterator[None]:
+        model, tenant, request = exchange.model, exchange.tenant, exchange.request
         if not (is_under_way and model.refusal == DRAINING):
             model.check_up()
-        exchange = Exchange(model, tenant, request)
         answers, tokens = max(1, exchange.num_open), sum(map(_likely_tokens, request.prompts))
         if not is_under_way:
             self._check_quotas(model, tenant, answers, tokens)
         self._open[request.request_id] = exchange
         self._answers.add(tenant, answers)
         self._set_queued_tokens(exchange, tokens)
-        model.send(request)
+        model.send(exchange.witness.request if exchange.witness else request)
         try:
-            yield exchange
+            yield
         finally:
             del self._open[request.request_id]
             self._answers.add(tenant, -answers)
@@ -165,7 +188,8 @@ class Exchanges:
 
     def accept(self, message: Accepted) -> None:
         if exchange := self._open.get(message.request_id):
-            exchange.prompts = message.prompts
+            witness = exchange.witness
+            exchange.prompts = witness.accepted(message.prompts) if witness else message.prompts
             base = exchange.model.parent or exchange.model
             exchange.remarks["weight_version"] = base.edition.weight_version  # until a token says otherwise
             self._set_queued_tokens(exchange, exchange.prompt_tokens)
@@ -187,7 +211,7 @@ class Exchanges:
             if (exchange := self._open.get(delta.request_id)) and not exchange.error:
                 generated += len(delta.token_ids)
                 self._account(exchange, delta, now)
-                exchange.add(delta)
+                exchange.add(exchange.witness.heard(delta, now) if exchange.witness else delta)
         model.metrics.counters["generation_tokens"].inc(generated)
         model.metrics.add_stats(message.stats)
 

@@ -23,7 +23,6 @@ log = logging.getLogger("greenroom.access")
 
 _REQUEST_ID = re.compile(r"[\w.:/=+-]{1,128}", re.ASCII)
 _CLIENT_LEFT = 499  # nginx's status for it, in the log only
-_POLLED = ("/health", "/metrics")
 _REPLY_HEADERS = web.RequestKey("reply_headers", dict)
 
 
@@ -62,7 +61,7 @@ class Server:
         if origin := self._access.allowed_origin(http):
             headers |= {"Access-Control-Allow-Origin": origin, "Access-Control-Expose-Headers": "*"}
             headers["Vary"] = "Origin"
-        span = None if route.path in _POLLED else ServerSpan(f"{http.method} {route.path}", http.headers)
+        span = None if route.is_polled else ServerSpan(f"{http.method} {route.path}", http.headers)
         call = Call(http, SOLE_TENANT, span.trace if span else "")
         status = _CLIENT_LEFT
         self.num_answering += 1

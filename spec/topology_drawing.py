@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from greenroom.spec.topology import MAIN_MODEL, Topology
 
 _TALKS_TO = {
-    "gateway": ("toolbox",),
+    "gateway": ("toolbox", "recorder"),
     "tokenizer": ("router",),
     "router": ("scheduler",),
     "scheduler": ("worker", "drafter"),
@@ -73,7 +73,7 @@ def _links(topology: Topology) -> list[list[str]]:
     """Those that a request or its KV crosses. Every host also reports to its node's supervisor."""
     rows = {}
     for load, nearby, pairs in (
-        ("messages", "Unix socket", _message_pairs(topology)),
+        ("messages", "Unix socket", message_pairs(topology)),
         ("KV blocks", "shared memory", _block_pairs(topology)),
     ):
         for one, other in pairs:
@@ -84,7 +84,7 @@ def _links(topology: Topology) -> list[list[str]]:
     return list(rows.values())
 
 
-def _message_pairs(topology: Topology) -> Iterator[tuple[str, str]]:
+def message_pairs(topology: Topology) -> Iterator[tuple[str, str]]:
     yield from ((topology.gateway_of(tokenizer), tokenizer) for tokenizer in _of_kind(topology, "tokenizer"))
     yield from ((topology.gateway, gateway) for gateway in _of_kind(topology, "gateway"))
     for kind, others in _TALKS_TO.items():

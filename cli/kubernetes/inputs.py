@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from greenroom.actors.topologies import SHIPPED
 from greenroom.cli.flag_words import KEY_FLAGS, flag_words
 from greenroom.cli.flags import flag_name, worker_options
-from greenroom.cli.gateway_flags import access_options, telemetry
+from greenroom.cli.gateway_flags import access_options, record_options, telemetry, with_recorder
 from greenroom.cli.kubernetes.settings import CACHE_DIR, CONFIG_DIR, Settings, has_password
 from greenroom.cli.parts import Flags
 from greenroom.kv.tiers.remote import check_url
@@ -38,6 +38,8 @@ def inputs_of(arguments: argparse.Namespace, topology: Topology, flags: Flags, s
     _check_secrets(arguments, topology)
     access_options(arguments)
     telemetry(arguments)
+    with_recorder(topology, record_options(arguments), topology.node_of(topology.gateway))
+    _check_writable("--record-dir", arguments.record_dir, settings)
     for name, own in flags.items():
         worker_options(own)
         if own.kv_remote:
@@ -93,24 +95,27 @@ def _check_secrets(arguments: argparse.Namespace, topology: Topology) -> None:
 def _check_paths(model: str, flags: argparse.Namespace, topology: Topology, settings: Settings) -> None:
     """A path of this machine means nothing in a pod."""
     table, mounts = topology.models.get(model, {}), [path for _, path in settings.volume]
-
-    def is_under(path: str, folders: list[str]) -> bool:
-        return any(PurePosixPath(os.path.normpath(path)).is_relative_to(folder) for folder in folders)
-
     for key, found in (("path", flags.model), ("draft_model", flags.draft_model)):
         if not (given := str(table.get(key, found or ""))):
             continue
         if given.startswith("/"):
-            if not is_under(given, mounts):
+            if not _is_under(given, mounts):
                 log.warning("%s is on no --volume, so the image must hold it.", given)
         elif os.path.exists(found) or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(:.+)?", given):  # noqa: PTH110
             raise SetupError(
                 f"{given!r} is not a Hugging Face id, and a pod has no such relative path.",
                 "Give an id, or an absolute path on a volume: /models/NAME --volume CLAIM:/models.",
             )
-    folder = str(table.get("kv_disk_dir", flags.kv_disk_dir or ""))
-    if folder and not is_under(folder, [CACHE_DIR, *mounts]):
+    _check_writable("The KV tier's folder", str(table.get("kv_disk_dir", flags.kv_disk_dir or "")), settings)
+
+
+def _is_under(path: str, folders: list[str]) -> bool:
+    return any(PurePosixPath(os.path.normpath(path)).is_relative_to(folder) for folder in folders)
+
+
+def _check_writable(name: str, folder: str | None, settings: Settings) -> None:
+    if folder and not _is_under(folder, [CACHE_DIR, *(path for _, path in settings.volume)]):
         raise SetupError(
-            f"The KV tier's folder {folder!r} is not one that a pod can write to.",
+            f"{name} {folder!r} is not one that a pod can write to.",
             f"Put it under {CACHE_DIR}, which lasts as long as the pod, or on a --volume.",
         )

@@ -71,15 +71,16 @@ def keyless(tiny):
         yield server
 
 
-def test_every_route_but_health_needs_a_key(locked):
+def test_every_route_but_health_and_the_consoles_files_needs_a_key(locked):
     paths = call(locked, "GET", "/openapi.json", key="key-bob")[2]["paths"]
     routes = [(method.upper(), path) for path, methods in paths.items() for method in methods]
     assert len(routes) > 15
     for method, path in [*routes, ("GET", "/nowhere"), ("PUT", "/health")]:
         for key in (None, "key-an", "key-ann ,", "sha256:" + hashlib.sha256(b"key-ann-2").hexdigest()):
             status, headers, _ = call(locked, method, path.replace("{", "").replace("}", ""), key=key)
-            assert status == (200 if (method, path) == ("GET", "/health") else 401), path
-            assert status == 200 or headers["WWW-Authenticate"] == "Bearer"
+            public = {"/health": 200, "/": 200, "/console/static/{name}": 404} if method == "GET" else {}
+            assert status == public.get(path, 401), path
+            assert status != 401 or headers["WWW-Authenticate"] == "Bearer"
 
 
 def test_each_way_to_give_a_key_works(locked):
