@@ -15,6 +15,7 @@ from greenroom.spec.machine import DeviceMemory
 from greenroom.spec.sampling import SamplingParams, TokenScores
 
 STEPS_IN_FLIGHT = 2  # on a device: one that it runs, and one queued behind it
+NO_ADAPTER = -1
 
 Forward = Callable[[Ops], Tensor]
 
@@ -58,6 +59,7 @@ class SequenceState:
     num_guesses: int = 0  # that end the next span. The span after it may begin at any of them
     slot: int = 0  # its own while it runs. Some ops keep a little for each
     first_remembered: int = 0  # the positions before this were not computed in its slot
+    adapter: int = NO_ADAPTER  # the slot of its LoRA adapter: see lora_ops.py
 
 
 # (sequence, start, count, outputs): compute `count` positions from `start`, and give the token that

@@ -17,6 +17,7 @@ from greenroom.spec.encoder_config import Pooling
 if TYPE_CHECKING:
     from greenroom.kernels.draft_ops import DraftOps
     from greenroom.kernels.latent_ops import LatentOps
+    from greenroom.kernels.lora_ops import LoraOps
     from greenroom.kernels.parallel_ops import ParallelOps
     from greenroom.kernels.recurrent_ops import RecurrentOps
     from greenroom.kernels.sparse_ops import SparseOps
@@ -98,6 +99,9 @@ class Ops(Protocol):
 
     @property
     def parallel(self) -> "ParallelOps": ...
+
+    @property
+    def lora(self) -> "LoraOps": ...
 
     def embed(self, table: Matrix, scale: float = 1.0) -> Tensor:
         """scale * table[token], for each row's token."""

@@ -11,9 +11,11 @@ import numpy as np
 
 from greenroom.kernels.backend import BackendUnavailableError, Capacity, Forward, Span, WholeSequence
 from greenroom.kernels.cpu.cache import CpuCache
+from greenroom.kernels.cpu.lora import CpuDeltas, delta_bytes
 from greenroom.kernels.cpu.memory import Arena, reserve_small
 from greenroom.kernels.cpu.recorder import PackedMatrix, Recorder
 from greenroom.kernels.draft_ops import Pass, PassExecutor, Places, Ring
+from greenroom.kernels.lora_ops import DeltaShape
 from greenroom.kernels.noise import noise_key
 from greenroom.kernels.ops import GatedMlp, Gating, Ops, Tensor
 from greenroom.kernels.weights import CODE_FORMATS, GROUP, Array, Dense, Packed, Quantized, Weight
@@ -155,6 +157,12 @@ class CpuBackend:
 
     def vector(self, values: Array) -> Array:
         return values
+
+    def deltas(self, shape: DeltaShape) -> CpuDeltas:
+        return CpuDeltas(self._native, shape, self._arena.take)
+
+    def delta_bytes(self, shape: DeltaShape) -> int:
+        return delta_bytes(shape)
 
     def sampler(self, params: SamplingParams, prompt_length: int) -> Any:
         return self._native.Sampler(

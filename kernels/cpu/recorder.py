@@ -13,6 +13,7 @@ from greenroom.kernels.backend import Capacity
 from greenroom.kernels.cpu.cache import CpuCache
 from greenroom.kernels.cpu.draft import DraftRecorder
 from greenroom.kernels.cpu.latent import LatentRecorder
+from greenroom.kernels.cpu.lora import LoraRecorder
 from greenroom.kernels.cpu.memory import Arena
 from greenroom.kernels.cpu.parallel import ParallelRecorder
 from greenroom.kernels.cpu.recurrent import RecurrentRecorder
@@ -69,6 +70,7 @@ class Recorder:
         self.borrowed: list[object] = []  # native ops hold bare pointers into these
         self.draft = DraftRecorder(self)
         self.latent = LatentRecorder(self)
+        self.lora = LoraRecorder(self)
         self.parallel = ParallelRecorder(self)
         self.recurrent = RecurrentRecorder(self)
         self.sparse = SparseRecorder(self)
@@ -251,12 +253,18 @@ class Recorder:
         residual: Symbol | None = None,
         scale: float = 1.0,
     ) -> None:
+        self.program.linear(*self.operands(value, projections), residual and residual.native, scale)
+
+    def operands(
+        self, value: Value, projections: list[tuple[PackedMatrix, Symbol, Any]]
+    ) -> tuple[Any, Any, list[Any]]:
+        """A native product's input, norm and projections."""
         x, norm = (value.x, value.norm) if isinstance(value, Normed) else (value, None)
         assert all(matrix.inputs == x.width for matrix, _, _ in projections)
         natives = [
             self.native.Projection(self.borrow(m), out.native, gating) for m, out, gating in projections
         ]
-        self.program.linear(x.native, norm, natives, residual and residual.native, scale)
+        return x.native, norm, natives
 
     def store(self, store: Store) -> Any:
         return self.cache.store(store)

@@ -7,8 +7,10 @@ import torch
 
 from greenroom.kernels.backend import Capacity, Forward, Span, WholeSequence, whole_spans
 from greenroom.kernels.draft_ops import Pass, PassExecutor, Places, Ring
+from greenroom.kernels.lora_ops import DeltaShape
 from greenroom.kernels.ops import GatedMlp, Gating, Ops, Tensor
 from greenroom.kernels.reference.cache import ReferenceCache
+from greenroom.kernels.reference.lora import ReferenceDeltas
 from greenroom.kernels.reference.ops import Linear, ReferenceOps
 from greenroom.kernels.reference.sampler import ReferenceSampler, sample_spans
 from greenroom.kernels.reference.sparse import Votes
@@ -75,6 +77,12 @@ class ReferenceBackend:
 
     def vector(self, values: Array) -> torch.Tensor:
         return torch.from_numpy(values)
+
+    def deltas(self, shape: DeltaShape) -> ReferenceDeltas:
+        return ReferenceDeltas()
+
+    def delta_bytes(self, shape: DeltaShape) -> int:
+        return 4 * shape.slots * shape.max_rank * (shape.outputs + shape.inputs)
 
     def sampler(self, params: SamplingParams, prompt_length: int) -> ReferenceSampler:
         return ReferenceSampler(params, prompt_length)

@@ -12,6 +12,7 @@ from greenroom.kernels.ops import SILU, Activation, AttentionLayer, Gate, GatedM
 from greenroom.kernels.reference.cache import ReferenceCache
 from greenroom.kernels.reference.draft import ReferenceDraftOps
 from greenroom.kernels.reference.latent import ReferenceLatentOps
+from greenroom.kernels.reference.lora import ReferenceLoraOps
 from greenroom.kernels.reference.parallel import ReferenceParallelOps
 from greenroom.kernels.reference.recurrent import ReferenceRecurrentOps
 from greenroom.kernels.reference.routing import route
@@ -65,6 +66,10 @@ class ReferenceOps:
     def parallel(self) -> ReferenceParallelOps:
         return ReferenceParallelOps(self)
 
+    @property
+    def lora(self) -> ReferenceLoraOps:
+        return ReferenceLoraOps(self)
+
     def tokens(self) -> list[int]:
         return [token for state, at, count, _ in self.spans for token in state.tokens[at : at + count]]
 
@@ -95,8 +100,11 @@ class ReferenceOps:
         return _ACTIVATIONS[activation](self.linear(x, matrix))
 
     def swiglu(self, x: Tensor, gate: Linear, up: Linear, gating: Gating = SILU) -> Tensor:
+        return self.apply_gating(self.linear(x, gate), self.linear(x, up), gating)
+
+    def apply_gating(self, gate: Tensor, up: Tensor, gating: Gating) -> Tensor:
         slope, cubic, limit, shift = gating
-        g, u = self.linear(x, gate).clamp(max=limit), self.linear(x, up).clamp(-limit, limit)
+        g, u = gate.clamp(max=limit), up.clamp(-limit, limit)
         return g * (g * (slope + cubic * g * g)).sigmoid() * (u + shift)
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:

@@ -9,8 +9,9 @@ import triton
 
 from greenroom.kernels.backend import BackendUnavailableError, Capacity, Forward
 from greenroom.kernels.draft_ops import Pass
+from greenroom.kernels.lora_ops import DeltaShape
 from greenroom.kernels.ops import GatedMlp, Gating
-from greenroom.kernels.triton import matrices, parallel
+from greenroom.kernels.triton import lora, matrices, parallel
 from greenroom.kernels.triton.cuda import CudaDevice
 from greenroom.kernels.triton.device import Device
 from greenroom.kernels.triton.executor import TritonExecutor, TritonPass, record
@@ -48,6 +49,12 @@ class TritonBackend:
 
     def vector(self, values: Array) -> torch.Tensor:
         return matrices.to_device(self.device, values)
+
+    def deltas(self, shape: DeltaShape) -> lora.TritonDeltas:
+        return lora.TritonDeltas(self.device, shape)
+
+    def delta_bytes(self, shape: DeltaShape) -> int:
+        return lora.delta_bytes(shape)
 
     def sampler(self, params: SamplingParams, prompt_length: int) -> SequenceSampler:
         return SequenceSampler(params, prompt_length)

@@ -19,6 +19,7 @@ from greenroom.kernels.triton.draft import DraftRecorder
 from greenroom.kernels.triton.encoder_attention import bidirectional_attention
 from greenroom.kernels.triton.inputs import Column, Sizes, StepInputs
 from greenroom.kernels.triton.latent import LatentRecorder
+from greenroom.kernels.triton.lora import LoraRecorder
 from greenroom.kernels.triton.matrices import Matrix, can_stack, stack, stackable_runs, to_device
 from greenroom.kernels.triton.parallel import ParallelRecorder
 from greenroom.kernels.triton.product import lookup, product
@@ -48,6 +49,7 @@ class Recorder:
         self.new = Buffers(device, capacity).new
         self._routes: dict[tuple[int, int], torch.Tensor] = {}
         self.latent = LatentRecorder(self)
+        self.lora = LoraRecorder(self)
         self.parallel = ParallelRecorder(self)
         self.recurrent = RecurrentRecorder(self)
         self.sparse = SparseRecorder(self)
@@ -69,7 +71,9 @@ class Recorder:
         return Normed(x, weight, bias, epsilon)
 
     def linear(self, x: Value, matrix: Matrix, scale: float = 1.0, add_to: Value | None = None) -> Value:
-        (out,) = self.linears(x, [matrix])
+        return self.scaled(self.linears(x, [matrix])[0], scale, add_to)
+
+    def scaled(self, out: Symbol, scale: float, add_to: Value | None) -> Value:
         if add_to is None and scale == 1:
             return out
         return Sum((None if add_to is None else self.computed(add_to), out), scale)

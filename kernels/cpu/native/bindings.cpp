@@ -69,6 +69,7 @@ std::vector<Span> borrow_spans(nb::list from, std::deque<BorrowedInts>& borrowed
                           masks_name = PyUnicode_InternFromString("masks"),
                           guesses_name = PyUnicode_InternFromString("num_guesses"),
                           slot_name = PyUnicode_InternFromString("slot"),
+                          adapter_name = PyUnicode_InternFromString("adapter"),
                           remembered_name = PyUnicode_InternFromString("first_remembered");
   std::vector<Span> spans;
   for (const nb::handle item : from) {
@@ -89,6 +90,7 @@ std::vector<Span> borrow_spans(nb::list from, std::deque<BorrowedInts>& borrowed
     span.guesses = nb::cast<int>(sequence.attr(guesses_name));
     span.slot = nb::cast<int>(sequence.attr(slot_name));
     span.first_remembered = nb::cast<int>(sequence.attr(remembered_name));
+    span.adapter = nb::cast<int>(sequence.attr(adapter_name));
     spans.push_back(std::move(span));
   }
   return spans;
@@ -238,6 +240,7 @@ void bind_program(nb::module_& m) {
       .def("run", run);
   bind_draft(m, program);
   bind_latent(m, program);
+  bind_lora(m, program);
   bind_parallel(m, program);
   bind_recurrent(m, program);
   bind_sparse(m, program);

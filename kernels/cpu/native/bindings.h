@@ -33,6 +33,7 @@ auto recorder(std::unique_ptr<Op> (*make)(Arguments...)) {
 
 void bind_draft(nb::module_& m, nb::class_<Program>& program);
 void bind_latent(nb::module_& m, nb::class_<Program>& program);
+void bind_lora(nb::module_& m, nb::class_<Program>& program);
 void bind_parallel(nb::module_& m, nb::class_<Program>& program);
 void bind_recurrent(nb::module_& m, nb::class_<Program>& program);
 void bind_sparse(nb::module_& m, nb::class_<Program>& program);

@@ -26,6 +26,7 @@ struct Span {
   int slot = 0;              // its sequence's, for ops that keep something of each that is running
   int first_remembered = 0;  // rings hold nothing of the positions before this
   int first_row = 0;
+  int adapter = -1;  // the slot of its LoRA adapter, if it has one
 };
 
 struct Row {
