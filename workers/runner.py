@@ -20,6 +20,7 @@ from greenroom.kernels.backend import (
 )
 from greenroom.spec.sampling import TokenScores
 from greenroom.transport.messages import Admission, Step, StepResult, TableUpdate, verified
+from greenroom.workers.adapters.bank import Adapters
 from greenroom.workers.drafting.chain import Guesser
 from greenroom.workers.grammar import Grammar, GrammarError, GrammarState
 
@@ -50,6 +51,7 @@ class Runner:
         self.grammars: dict[int, Grammar] = {}  # by number
         self.reports_forced_tokens = True
         self.head: Guesser | None = None
+        self.adapters: Adapters | None = None
         self._num_cache_groups = num_cache_groups
         self._slots: dict[int, SequenceState] = {}
         self._admissions: dict[int, Admission] = {}  # by slot
@@ -97,6 +99,11 @@ class Runner:
                 state.tokens.append(~unsettled.growths[slot].row)
             state.tokens.extend(draft)
             state.num_guesses = len(draft)
+            if adapter := self._admissions[
+                slot
+            ].adapter:  # at each step, so never a slot that has changed hands
+                assert self.adapters is not None
+                state.adapter = self.adapters.slot(adapter)
             if start > self._ends[slot]:  # cached blocks stand for those between
                 state.first_remembered = start
             self._ends[slot] = start + count

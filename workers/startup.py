@@ -37,8 +37,10 @@ from greenroom.spec.machine import free_memory, usable_cores
 from greenroom.spec.options import CPU_STEP_TOKENS, GPU_STEP_TOKENS, BatchOptions, DraftOptions, WorkerOptions
 from greenroom.spec.parallel import Share
 from greenroom.spec.sharding import layout_numerics, rank_cache_shape
+from greenroom.spec.sizes import format_size
 from greenroom.spec.sparse_plan import SparsePlan, check_hisparse_device, plan_sparsity
 from greenroom.transport.messages import CacheInfo
+from greenroom.workers.adapters.bank import Adapters
 from greenroom.workers.experts.lanes import Lanes
 from greenroom.workers.fallback import needs_transformers, start_transformers
 from greenroom.workers.heads.loader import HeadLoader, refuse_head
@@ -90,7 +92,13 @@ def start_runner(
     # With several ranks, the collectives would have to take turns too.
     lanes = Lanes(backend) if not share.has_experts and layout.num_ranks == 1 else None
     weight_bytes = loader.bytes_of(share, build) + (head.weight_bytes if head else 0)
-    program = _Program(weight_bytes, partial(loader.load, build), (head or lanes or backend).compile)
+    adapters = (
+        Adapters(checkpoint, options, backend, loader.activation_dtype) if options.enable_lora else None
+    )
+    if adapters:
+        weight_bytes += _count_adapters(adapters, options)
+    load = partial(loader.load, partial(adapters.build, build) if adapters else build)
+    program = _Program(weight_bytes, load, (head or lanes or backend).compile)
     rows = (batch.max_num_batched_tokens, batch.max_output_rows)
     shape = rank_cache_shape(config, sparse.shape, share)
     capacity = Capacity(
@@ -117,6 +125,7 @@ def start_runner(
         if neighbours := options.neighbours:
             expert_bytes = loader.weight_bytes - loader.bytes_of(Share(has_experts=False), build)
             weight_bytes += sum(loader.bytes_of(other, build) for other in neighbours.ranks)
+            weight_bytes += sum(map(adapters.bytes_of, neighbours.ranks)) if adapters else 0
             free, weight_bytes = neighbours.free_bytes, weight_bytes + int(neighbours.experts * expert_bytes)
         plan = plan_cache(
             config, options, batch, shape, weight_bytes, free, head.working_bytes if head else 0
@@ -125,6 +134,7 @@ def start_runner(
         capacity = replace(capacity, num_blocks=plan.num_blocks)
         runner = Runner(backend, program.compile(program.load(), capacity), len(shape.groups))
 
+    runner.adapters = adapters
     if lanes:
         runner.run_spans = lanes.run
     numerics = f"{loader.numerics}/kv-{kv_dtype}{sparse.numerics}{layout_numerics(layout, shape)}"
@@ -156,6 +166,8 @@ def start_encoder(
     began, config, encoder = time.perf_counter(), checkpoint.config, checkpoint.encoder
     assert encoder is not None
     _refuse_sparsity(options, "an encoder")
+    if options.enable_lora:
+        raise SetupError("--enable-lora does not apply to an encoder.", "Leave it out.")
     if needs_transformers(checkpoint, options):
         raise SetupError("The transformers back end runs no encoders.", "Leave out --backend.")
     max_model_len = options.max_model_len or encoder.max_seq_length
@@ -199,6 +211,15 @@ def _open(
     log.info("Back end: %s", backend.description)
     batch = batch.or_step_tokens(GPU_STEP_TOKENS if isinstance(backend, DeviceBackend) else CPU_STEP_TOKENS)
     return backend, Loader(checkpoint, options, backend, threads), batch
+
+
+def _count_adapters(adapters: Adapters, options: WorkerOptions) -> int:
+    size = adapters.bytes_of(options.share)
+    log.info(
+        "LoRA: room for %d adapters of rank %d takes %s, which counts as weights",
+        *(options.max_loras, options.max_lora_rank, format_size(size)),
+    )
+    return size
 
 
 def _refuse_sparsity(options: WorkerOptions, runner: str) -> None:

@@ -34,6 +34,15 @@ class ExpertsElsewhere(tuple[GatedMlp, ...]):
     layer: int
 
 
+class Origin(NamedTuple):
+    """Where in one of the model's linear layers a matrix is from."""
+
+    module: str
+    shape: tuple[int, ...]  # of the whole layer
+    rows: Array
+    columns: slice
+
+
 class Cut(NamedTuple):
     """The outputs, or the inputs, that a rank has of a matrix."""
 
@@ -55,6 +64,11 @@ class Cut(NamedTuple):
         minimums = None if weight.minimums is None else weight.minimums[:, spans]
         return replace(
             weight, codes=weight.codes[:, self.own], scales=weight.scales[:, spans], minimums=minimums
+        )
+
+    def origin(self, whole: Origin) -> Origin:
+        return (
+            whole._replace(columns=self.own) if self.of_inputs else whole._replace(rows=whole.rows[self.own])
         )
 
     def bias(self, values: Array) -> Array | None:

@@ -16,7 +16,14 @@ from greenroom.spec.errors import SetupError
 from greenroom.spec.options import WorkerOptions
 from greenroom.spec.parallel import Share
 from greenroom.spec.sizes import ceil_div
-from greenroom.workers.loading.shares import Cut, ExpertReader, ExpertsElsewhere, Summand, VocabularyPart
+from greenroom.workers.loading.shares import (
+    Cut,
+    ExpertReader,
+    ExpertsElsewhere,
+    Origin,
+    Summand,
+    VocabularyPart,
+)
 
 _CURE = "Check that the weights and the configuration belong to the same model."
 
@@ -51,6 +58,7 @@ class Weights:
     share = Share()
     _cut: Cut | None = None
     _quantization: str | None = None
+    _adapt: Callable[[Matrix, Origin], Matrix] | None = None
 
     def __init__(
         self, source: TensorSource, backend: Backend, options: WorkerOptions, packed: dict[str, Packed] | None
@@ -85,6 +93,12 @@ class Weights:
         whole.share = Share()
         return whole
 
+    def adapting(self, adapt: Callable[[Matrix, Origin], Matrix] | None) -> Self:
+        """The model gets what `adapt` makes of each matrix that is rows of a linear layer, experts aside."""
+        view = copy.copy(self)
+        view._adapt = adapt
+        return view
+
     def _cutting(self, count: int, size: int, of_inputs: bool) -> Self:
         if self.share.layout.tensor == 1:
             return self
@@ -98,7 +112,7 @@ class Weights:
 
     def experts(self, block: str, count: int, read: ExpertReader) -> Sequence[GatedMlp]:
         if self.share.has_experts:
-            return read(self, range(count))
+            return read(self.adapting(None), range(count))
         elsewhere = ExpertsElsewhere()
         elsewhere.layer = layer_number(block)
         return elsewhere
@@ -128,13 +142,14 @@ class Weights:
         offsets = self._read(f"{layer}.bias", (outputs,)).to_float32() if bias else None
         if exact:
             return self.exact_matrix(name, outputs, inputs, offsets)
-        return self._place(
-            name, lambda: self._convert(self._own(self._read(name, (outputs, inputs)))), offsets
-        )
+        shape = (outputs, inputs)
+        origin = self._origin(name, shape)
+        return self._place(name, lambda: self._convert(self._own(self._read(name, shape))), offsets, origin)
 
     def exact_matrix(self, name: str, outputs: int, inputs: int, bias: Array | None = None) -> Matrix:
         """A matrix that is never quantised, for small ones that decide much, as a router does."""
-        return self._place(name, lambda: self._read(name, (outputs, inputs)), bias)
+        shape = (outputs, inputs)
+        return self._place(name, lambda: self._read(name, shape), bias, self._origin(name, shape))
 
     def slices(
         self, name: str, shape: tuple[int, ...], indices: list[Any], bias: Array | None = None
@@ -146,7 +161,12 @@ class Weights:
             return self._convert(self._own(stack().select(index)))
 
         return [
-            self._place(f"{name}[{index}]", partial(load, index), None if bias is None else bias[index])
+            self._place(
+                f"{name}[{index}]",
+                partial(load, index),
+                None if bias is None else bias[index],
+                self._origin(name, shape, index),
+            )
             for index in indices
         ]
 
@@ -170,9 +190,19 @@ class Weights:
     def _will_quantize(self, weight: Dense) -> bool:
         return bool(self._quantization) and weight.shape[-1] % GROUP == 0
 
-    def _place(self, key: str, load: Callable[[], Weight], bias: Array | None = None) -> Matrix:
+    def _origin(self, name: str, shape: tuple[int, ...], rows: Any = ...) -> Origin | None:
+        if not (self._adapt and name.endswith(".weight")):
+            return None
+        whole = Origin(name.removesuffix(".weight"), shape, np.arange(shape[0])[rows], slice(None))
+        return self._cut.origin(whole) if self._cut else whole
+
+    def _place(
+        self, key: str, load: Callable[[], Weight], bias: Array | None = None, origin: Origin | None = None
+    ) -> Matrix:
         cut = self._cut
         matrix = self._load(key, load, cut.bias(bias) if cut and bias is not None else bias)
+        if self._adapt and origin:
+            matrix = self._adapt(matrix, origin)
         return Summand(matrix) if cut and cut.of_inputs else matrix
 
     def _load(self, key: str, load: Callable[[], Weight], bias: Array | None) -> Matrix:
