@@ -160,9 +160,9 @@ def _low_rank(name: str, pair: dict[str, TensorInfo], config: _Config, folder: P
     try:
         rank = _by_pattern(config.rank_pattern, name, config.r)
         alpha = _by_pattern(config.alpha_pattern, name, config.lora_alpha)
-    except re.error as error:
+    except (re.error, OverflowError) as error:
         raise SetupError(
-            f"{folder / CONFIG_FILE} has a key that is not a regular expression: {error.msg}.",
+            f"{folder / CONFIG_FILE} has a key that is not a regular expression: {error}.",
             "Correct rank_pattern or alpha_pattern.",
         ) from None
     a, b = pair["A"], pair["B"]

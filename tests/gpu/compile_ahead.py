@@ -27,6 +27,7 @@ import greenroom.kernels.triton as package
 from greenroom.kernels.backend import Capacity, SequenceState
 from greenroom.kernels.draft_ops import Pass, Ring
 from greenroom.kernels.latent_ops import LatentLayer
+from greenroom.kernels.lora_ops import Adapted, DeltaShape
 from greenroom.kernels.ops import AttentionLayer
 from greenroom.kernels.triton.backend import TritonBackend
 from greenroom.kernels.triton.interpreted import InterpretedDevice
@@ -37,6 +38,7 @@ from greenroom.spec.model_config import ModelConfig, RopeConfig
 from greenroom.spec.options import WorkerOptions
 from greenroom.spec.sampling import SamplingParams
 from greenroom.spec.sparse_plan import plan_sparsity
+from greenroom.workers.adapters.ops import adapted
 from greenroom.workers.loading.weights import Weights
 from greenroom.workers.models import MODELS
 from greenroom.workers.models.bert import Bert
@@ -81,6 +83,7 @@ FAMILY_SETUPS = {
 }
 FAMILY_SETUPS["head"] = (LLAMA_8B | {"has_head": True}, *SETUPS["exact"][1:])
 FAMILY_SETUPS["rank"] = (LLAMA_8B | {"is_rank": True}, *SETUPS["exact"][1:])
+FAMILY_SETUPS["lora"] = (LLAMA_8B | {"has_adapters": True}, *SETUPS["exact"][1:])
 # Not in the tests, for their time.
 MORE_SETUPS = {
     "int8": (LLAMA_8B, "q8_0", "float16", "float16", False),
@@ -173,11 +176,28 @@ def start_rank(backend, capacity):
     return backend.compile(forward, capacity)
 
 
+def start_adapted(backend, capacity):
+    """An MLP with room for four adapters of rank 32, at the widths of Llama-3.1-8B's."""
+    weights = BlankWeights(backend, "bfloat16")
+    table = backend.matrix(weights._read("", (32000, 4096)))
+    gate, up, down = (
+        Adapted(backend.matrix(weights._read("", size)), backend.deltas(DeltaShape(*size, 4, 32, "bfloat16")))
+        for size in ((14336, 4096), (14336, 4096), (4096, 14336))
+    )
+
+    def forward(ops):
+        return ops.linear(ops.linear(ops.output_rows(ops.swiglu(ops.embed(table), gate, up)), down), table)
+
+    return backend.compile(adapted(forward), capacity)
+
+
 def start(card, shape, format, dtype, kv_dtype, exact):
     backend = TritonBackend(card, exact)
     if "has_head" in shape:
         executor, passes = start_head(backend, Capacity(2048, 256, 512, 16, kv_dtype, 128, 8192, dtype))
         return backend, executor, 1, passes
+    if "has_adapters" in shape:
+        return backend, start_adapted(backend, Capacity(2048, 256, 512, 16, kv_dtype, 128, 8192, dtype)), 1
     if "is_rank" in shape:
         return backend, start_rank(backend, Capacity(2048, 256, 512, 64, kv_dtype, 128, 8192, dtype)), 1
     fixed = {"num_hidden_layers": 1, "max_position_embeddings": 8192, "attention_multiplier": 0.1}

@@ -10,6 +10,7 @@
 #include "floats.h"
 #include "instruction_sets.h"
 #include "latent.h"
+#include "lora.h"
 #include "ops.h"
 #include "program.h"
 #include "quantize.h"
@@ -143,6 +144,32 @@ void matrices(Sequence& sequence, const std::string& format) {
   report("clamped/" + format, y, 5);
   sequence.run(embed_op(gate, 2, embedded), 0, 5);
   report("embed/" + format, embedded, 5);
+}
+
+// Rows of two adapters and of none, in one step.
+void adapters(Sequence& sequence) {
+  static const int32_t ranks[] = {8, 4};
+  const Matrix matrix = random_matrix("q8_0", kVocabulary, kWidth);
+  Deltas deltas{ranks, nullptr, nullptr, 2, 8, kVocabulary, kWidth};
+  deltas.a = random_floats<float>(2 * deltas.a_floats(), 1);
+  deltas.b = random_floats<float>(2 * deltas.b_floats(), 1);
+  const Tensor x = random_tensor(kWidth), y = blank(kVocabulary);
+  const auto run = [&](const std::string& name, std::unique_ptr<Op> op) {
+    std::vector<Span> spans;
+    for (const auto& [slot, count] : {std::pair(1, 3), {-1, 2}, {0, 21}, {1, 1}}) {
+      spans.push_back({sequence.tokens, {}, 0, count, 0, &sequence.sampler});
+      spans.back().adapter = slot;
+    }
+    Program program(sequence.pool, kRows, kRows);
+    program.append(std::move(op));
+    program.run(spans);
+    report("adapted/" + name, y, 27);
+  };
+  const Norm norm{random_floats<float>(kWidth, 1), kWidth, 1e-5f};
+  run("residual",
+      adapted_linear_op(x, {}, {{matrix, y, {}}}, {deltas}, random_tensor(kVocabulary), 0.3f, {}));
+  run("gated", adapted_linear_op(x, norm, {{matrix, y, {}}, {matrix, y, Gating{}}},
+                                 {std::nullopt, deltas}, {}, 1, blank(kVocabulary)));
 }
 
 void experts(Sequence& sequence) {
@@ -335,6 +362,7 @@ int main(int count, char** arguments) {
   }
   Sequence sequence;
   for (int i = 1; i < count; ++i) matrices(sequence, arguments[i]);
+  adapters(sequence);
   experts(sequence);
   attention(sequence, "float32", Store::kFloat32, 0);
   attention(sequence, "float16", Store::kFloat16, 0);

@@ -65,7 +65,7 @@ def test_neon_and_avx2_give_the_same_bits(neon, tmp_path):
     if "avx2" not in instruction_sets():
         pytest.skip("needs a processor with AVX2 to compare with")
     expected = dict(map(str.split, output_of(build("avx2", tmp_path), *FORMATS)))
-    assert {f"product/{format}/13" for format in FORMATS} < set(expected)
+    assert {f"product/{format}/13" for format in FORMATS} | {"adapted/gated"} < set(expected)
     assert len(set(expected.values())) == len(expected), "results that are all alike prove nothing"
     assert dict(map(str.split, output_of(EMULATOR, "-cpu", "neoverse-n1", neon, *FORMATS))) == expected
 

@@ -40,7 +40,7 @@ class Adapters:
         self._names = open_source(checkpoint)
         self._num_slots, self._max_rank = options.max_loras, options.max_lora_rank
         self._dtype = activation_dtype
-        self._shapes = {module_key(each.module) or "": each.shape for each in self._survey(Share())}
+        self.shapes = {module_key(each.module) or "": each.shape for each in self._survey(Share())}
         self._deltas: list[tuple[str, Origin, Deltas]] = []  # by module key. A module may have several
         self._slots: dict[str, int] = {}  # by id
 
@@ -70,7 +70,7 @@ class Adapters:
         """Slow, and changes nothing."""
         adapter = read_adapter(folder)
         largest = np.finfo(np.float16 if self._dtype == "float16" else np.float32).max
-        prepared = prepare(adapter, self._shapes, self._max_rank, float(largest))
+        prepared = prepare(adapter, self.shapes, self._max_rank, float(largest))
         # An adapter records only its base's name, which a copy, a quantisation or a fine-tune does not keep.
         if Path(adapter.base).name.casefold() not in self._checkpoint.path.casefold():
             log.warning(
