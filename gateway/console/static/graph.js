@@ -6,7 +6,7 @@ import { count, percent, sum } from "./format.js";
 // A kind that is not here stands in the gateway's column.
 const COLUMNS = { tokenizer: 1, router: 2, planner: 2, balancer: 2, scheduler: 3, offloader: 3, worker: 4, drafter: 4, rank: 5, experts: 6 };
 const TONES = { running: "good", starting: "warn", restarting: "bad", unreachable: "bad" };
-const BOW = 22; // pixels, for a link within one column
+const BOW = 26; // pixels, for a link within one column
 
 const columnOf = (actor) => COLUMNS[actor.kind] ?? 0;
 const boxes = new Map(); // by actor
@@ -32,7 +32,7 @@ function loadOf(actor, state) {
     return { ...load, words: engine.state === "serving" ? `${sequences} placed` : engine.state };
   }
   if (actor.kind === "worker" && engine) return { ...load, words: `KV ${percent(engine.kv_usage)}`, share: engine.kv_usage };
-  return { ...load, words: actor.kind === "tokenizer" && actor.model ? actor.model : "" };
+  return actor.kind === "offloader" ? {} : { ...load, words: actor.kind === "tokenizer" && actor.model };
 }
 
 function actorBox(actor) {

@@ -19,7 +19,7 @@ const mean = (name) => (step) => growth(step, (model) => model[name].sum) / grow
 function tail(name, steps) {
   const over = (read) => sum(steps.map((step) => growth(step, (model) => read(model[name]))));
   const observed = over((histogram) => histogram.count);
-  if (!observed) return "no tokens yet";
+  if (!observed) return "";
   const bounds = steps[0].after[0][name].buckets.map(([bound]) => bound);
   const bound = bounds.find((_, index) => over((histogram) => histogram.buckets[index][1]) >= 0.95 * observed);
   return bound ? `p95 ≤ ${duration(bound)}` : `p95 > ${duration(bounds.at(-1))}`;
@@ -32,7 +32,7 @@ const PLOTS = [
     title: "Throughput",
     lines: [rate("generated")],
     format: (value) => `${number(value)} tok/s`,
-    note: (steps) => `prefill ${last(steps, rate("computed"))} tok/s`,
+    note: (steps) => `prefill ${last(steps, rate("computed"))}/s`,
   },
   { id: "ttft", title: "Time to first token", lines: [mean("ttft")], format: duration, note: (steps) => tail("ttft", steps) },
   { id: "itl", title: "Between tokens", lines: [mean("itl")], format: duration, note: (steps) => tail("itl", steps) },
@@ -97,8 +97,8 @@ function card(plot, steps) {
   return html(
     "figure.card.plot",
     { id: plot.id },
-    html("figcaption", {}, html("h2", {}, plot.title), html("span.note", {}, plot.note(steps))),
-    html("strong", {}, newest ? plot.format(newest.value) : "–"),
+    html("figcaption", {}, html("h2", {}, plot.title)),
+    html("p", {}, html("strong", {}, newest ? plot.format(newest.value) : "–"), html("span.note", {}, plot.note(steps))),
     svg(
       "svg",
       { viewBox: `0 0 ${WIDTH} ${HEIGHT}`, preserveAspectRatio: "none", "aria-hidden": "true" },

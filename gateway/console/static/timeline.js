@@ -32,7 +32,7 @@ function waterfall(rows) {
 function stageRows(record, index) {
   const stages = record.timeline.filter((stage) => (stage.answer ?? index) === index);
   return stages.map(({ name, start_s: from, end_s: to, engine }) => ({
-    label: [name, engine && html("span.note", {}, ` ${engine}`)],
+    label: [name, engine && html("span.note", {}, ` on ${engine}`)],
     spans: [[name, from, to]],
   }));
 }
