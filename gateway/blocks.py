@@ -17,6 +17,16 @@ from greenroom.transport.messages import Delta, Part
 Events = Iterator[Json]  # each is encoded before the next is made, so it may share objects that change later
 
 
+def encode_events(events: Iterable[Json]) -> bytes:
+    return b"".join(event(each, each["type"]) for each in events)
+
+
+def run_events(events: Iterable[Json]) -> None:
+    """Takes the steps, and drops what tells of them."""
+    for _ in events:
+        pass
+
+
 @dataclass(slots=True)
 class Block:
     index: int
@@ -38,11 +48,11 @@ class BlockReply(ABC):
         self._block: Block | None = None  # the open one
         self._num_blocks = 0
         self._last: Delta | None = None
+        self._has_begun = False
 
     def whole(self, deltas: list[Delta]) -> Json:
-        for events in (*map(self._advance, deltas), self._on_end()):
-            for _ in events:
-                pass
+        for events in (*map(self.advance, deltas), self._on_end()):
+            run_events(events)
         return self._answer()
 
     def start(self) -> bytes:
@@ -50,28 +60,32 @@ class BlockReply(ABC):
         return b""
 
     def events(self, delta: Delta) -> bytes:
-        return self._encode(self._advance(delta))
+        return encode_events(self.advance(delta))
 
     def end(self) -> bytes:
-        return self._encode(self._on_end())
+        return encode_events(self._on_end())
 
     def failure(self, error: RequestError) -> bytes:
-        opening = b"" if self._last else self._encode(self._on_start())
-        return opening + self._encode(self._on_failure(error))
+        return encode_events(self.fail(error))
 
-    def _encode(self, events: Iterable[Json]) -> bytes:
-        return b"".join(event(each, each["type"]) for each in events)
+    def fail(self, error: RequestError) -> Events:
+        yield from self._begin()
+        yield from self._on_failure(error)
 
-    def _advance(self, delta: Delta) -> Events:
-        if self._last is None:
+    def _begin(self) -> Events:
+        if not self._has_begun:
+            self._has_begun = True
             yield from self._on_start()
+
+    def advance(self, delta: Delta) -> Events:
+        yield from self._begin()
         self._last = delta
         for part in delta.meaning():
             yield from self._add(part)
         if delta.finish_reason:
             if not self._num_blocks and self._exchange.completion_tokens:
                 yield from self._open("text")  # clients read the first block without looking for one
-            yield from self._close(cut_off=delta.finish_reason == "length")
+            yield from self._close(cut_off=delta.finish_reason != "stop")
 
     def _add(self, part: Part) -> Events:
         if part.kind == "call":

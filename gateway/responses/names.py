@@ -2,9 +2,9 @@
 
 from typing import ClassVar
 
-from greenroom.gateway.responses.requests import CallItem, MessageItem, ReasoningItem, ResponseBody
+from greenroom.gateway.responses.requests import CallItem, McpUse, MessageItem, ReasoningItem, ResponseBody
 from greenroom.gateway.responses.tools import Toolbox
-from greenroom.gateway.responses.translate import items_by_message
+from greenroom.gateway.responses.translate import input_items, placed_messages
 from greenroom.gateway.sessions.changes import Names
 
 
@@ -25,13 +25,16 @@ class ResponseNames(Names):
     def message(self, index: int, piece: int) -> str:
         if (index := index - self._num_earlier) < 0:
             return "previous_response_id"
-        if isinstance(self._input, str) or index >= len(groups := items_by_message(self._input)):
+        items = input_items(self._input)
+        groups = [places for _, places in placed_messages(items)]
+        if isinstance(self._input, str) or index >= len(groups):
             return "input"
-        start = sum(map(len, groups[:index]))
         # A message's pieces are its reasoning, its text, and then each of its calls.
-        kind, skipped = (CallItem, piece - 2) if piece >= 2 else ((ReasoningItem, MessageItem)[piece], 0)
-        places = [place for place, item in enumerate(groups[index], start) if isinstance(item, kind)]
-        return f"input[{places[skipped] if skipped < len(places) else start}]"
+        kind, skipped = (
+            (CallItem | McpUse, piece - 2) if piece >= 2 else ((ReasoningItem, MessageItem)[piece], 0)
+        )
+        places = [place for place in groups[index] if isinstance(items[place], kind)]
+        return f"input[{places[skipped] if skipped < len(places) else groups[index][0]}]"
 
     def tool(self, index: int) -> str:
         given, member = self._tools.places[index]

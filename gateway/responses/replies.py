@@ -9,15 +9,14 @@ from typing import Any
 from greenroom.gateway.blocks import Block, BlockReply, Events
 from greenroom.gateway.errors import Json, renamed
 from greenroom.gateway.exchange import Exchange
+from greenroom.gateway.responses.mcp_history import new_round_mark
 from greenroom.gateway.responses.requests import ResponseBody
 from greenroom.gateway.responses.tools import Toolbox, custom_input
 from greenroom.gateway.responses.translate import FIELD_NAMES
 from greenroom.spec.errors import RequestError
 from greenroom.transport.messages import Delta, ScoredToken
 
-
-def _new_id(prefix: str) -> str:
-    return f"{prefix}_{secrets.token_hex(16)}"
+OUT_OF_TOKENS = "max_output_tokens"
 
 
 def _scored(token: ScoredToken) -> Json:
@@ -40,6 +39,7 @@ def _settings(body: ResponseBody, tools: Toolbox, exchange: Exchange) -> Json:
         "top_p": sampling.top_p,
         "top_logprobs": body.top_logprobs,
         "tools": tools.offered,
+        "max_tool_calls": body.max_tool_calls,
         "tool_choice": body.tool_choice,
         "parallel_tool_calls": body.parallel_tool_calls,
         "text": {"format": body.text.format or {"type": "text"}, "verbosity": body.text.verbosity},
@@ -56,10 +56,12 @@ class ResponseReply(BlockReply):
         super().__init__(exchange)
         self._tools = tools
         self._keep = keep
+        self._rounds = [exchange]
+        self._mark = new_round_mark()
         self._sequence_numbers = itertools.count()
         self._untold_scores: list[ScoredToken] = []  # of tokens whose text has not come yet
         self._items: list[Json] = []
-        self._response: Json = {
+        self.response: Json = {
             "id": exchange.request.request_id,
             "object": "response",
             "created_at": int(time.time()),
@@ -72,7 +74,7 @@ class ResponseReply(BlockReply):
         } | _settings(body, tools, exchange)
 
     def _answer(self) -> Json:
-        return self._response
+        return self.response
 
     def _event(self, kind: str, **fields: Any) -> Json:
         return {"type": f"response.{kind}", "sequence_number": next(self._sequence_numbers), **fields}
@@ -80,23 +82,35 @@ class ResponseReply(BlockReply):
     def _item_event(self, kind: str, block: Block, **fields: Any) -> Json:
         if block.kind != "call":
             fields["content_index"] = 0
-        return self._event(kind, item_id=self._items[-1]["id"], output_index=block.index, **fields)
+        return self._last_item_event(kind, **fields)
 
-    def _advance(self, delta: Delta) -> Events:
+    def _last_item_event(self, kind: str, **fields: Any) -> Json:
+        return self._event(kind, item_id=self._items[-1]["id"], output_index=len(self._items) - 1, **fields)
+
+    def _add_item(self, item: Json) -> Json:
+        self._items.append(item)
+        return self._event("output_item.added", output_index=len(self._items) - 1, item=item)
+
+    def _item_done(self) -> Json:
+        return self._event("output_item.done", output_index=len(self._items) - 1, item=self._items[-1])
+
+    def _new_id(self, prefix: str) -> str:
+        return f"{prefix}_{self._mark}{secrets.token_hex(8)}"
+
+    def advance(self, delta: Delta) -> Events:
         self._untold_scores += (delta.logprobs or [])[delta.reasoning_tokens :]
-        yield from super()._advance(delta)
+        yield from super().advance(delta)
         if self._block and self._block.kind == "call":
             self._untold_scores.clear()  # a call has no place for them
 
     def _on_start(self) -> Events:
-        self._response |= {"prompt_cache_diagnostics": self._exchange.diagnostics} | self._exchange.remarks
-        yield self._event("created", response=self._response)
-        yield self._event("in_progress", response=self._response)
+        self.response |= {"prompt_cache_diagnostics": self._exchange.diagnostics} | self._exchange.remarks
+        yield self._event("created", response=self.response)
+        yield self._event("in_progress", response=self.response)
 
     def _on_open(self, block: Block) -> Events:
         item: Json = self._new_item(block) | {"status": "in_progress"}
-        self._items.append(item)
-        yield self._event("output_item.added", output_index=block.index, item=item)
+        yield self._add_item(item)
         if block.kind != "call":
             part: Json = {"type": "reasoning_text", "text": ""}
             if block.kind == "text":
@@ -106,16 +120,16 @@ class ResponseReply(BlockReply):
 
     def _new_item(self, block: Block) -> Json:
         if block.kind == "text":
-            return {"type": "message", "id": _new_id("msg"), "role": "assistant", "content": []}
+            return {"type": "message", "id": self._new_id("msg"), "role": "assistant", "content": []}
         if block.kind == "reasoning":
-            return {"type": "reasoning", "id": _new_id("rs"), "summary": [], "content": []}
+            return {"type": "reasoning", "id": self._new_id("rs"), "summary": [], "content": []}
         tool = self._tools.origin(block.name)
-        call = {"call_id": _new_id("call"), "name": tool.name}
+        call = {"call_id": self._new_id("call"), "name": tool.name}
         if tool.namespace:
             call["namespace"] = tool.namespace
         if tool.type == "custom":
-            return {"type": "custom_tool_call", "id": _new_id("ctc"), **call, "input": ""}
-        return {"type": "function_call", "id": _new_id("fc"), **call, "arguments": ""}
+            return {"type": "custom_tool_call", "id": self._new_id("ctc"), **call, "input": ""}
+        return {"type": "function_call", "id": self._new_id("fc"), **call, "arguments": ""}
 
     def _on_piece(self, block: Block, piece: str) -> Events:
         item = self._items[-1]
@@ -156,31 +170,52 @@ class ResponseReply(BlockReply):
             part["text"] = text
             yield self._item_event("content_part.done", block, part=part)
         item["status"] = "incomplete" if block.cut_off else "completed"
-        yield self._event("output_item.done", output_index=block.index, item=item)
+        yield self._item_done()
 
     def _on_end(self) -> Events:
-        if self._last and self._last.finish_reason == "length" and not self._exchange.request.prewarm:
-            self._response |= {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
+        yield from self._conclude(self.shortfall)
+
+    @property
+    def shortfall(self) -> str | None:
+        """Why the model's answer is incomplete, if it is."""
+        reason = self._last.finish_reason if self._last else None
+        if reason == "length":
+            return None if self._exchange.request.prewarm else OUT_OF_TOKENS
+        return "abort" if reason == "abort" else None
+
+    def _conclude(self, shortfall: str | None) -> Events:
+        if shortfall:
+            self.response |= {"status": "incomplete", "incomplete_details": {"reason": shortfall}}
         else:
-            self._response |= {"status": "completed", "completed_at": int(time.time())}
-        self._response |= {"usage": self._usage()} | self._exchange.remarks
-        self._keep(self._response)
-        yield self._event(self._response["status"], response=self._response)
+            self.response |= {"status": "completed", "completed_at": int(time.time())}
+        self.response |= self._totals()
+        self._keep(self.response)
+        yield self._event(self.response["status"], response=self.response)
 
     def _on_failure(self, error: RequestError) -> Events:
         yield from self._close(cut_off=True)
         error = renamed(error, FIELD_NAMES)
         code = "invalid_prompt" if error.status < 500 else "server_error"
         problem = {"code": code, "message": error.message, "param": error.param}
-        self._response |= {"status": "failed", "error": problem, "usage": self._usage()}
-        yield self._event("failed", response=self._response)
+        self.response |= {"status": "failed", "error": problem} | self._totals()
+        yield self._event("failed", response=self.response)
 
-    def _usage(self) -> Json:
-        exchange = self._exchange
-        return {
-            "input_tokens": exchange.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": exchange.cached_tokens, "cache_write_tokens": 0},
-            "output_tokens": exchange.completion_tokens,
-            "output_tokens_details": {"reasoning_tokens": exchange.reasoning_tokens},
-            "total_tokens": exchange.prompt_tokens + exchange.completion_tokens,
+    def token_counts(self) -> dict[str, int]:
+        names = ("prompt_tokens", "cached_tokens", "completion_tokens")
+        return {name: sum(getattr(each, name) for each in self._rounds) for name in names}
+
+    def _totals(self) -> Json:
+        """The usage of all the rounds, and their remarks, of which the latest stand."""
+        prompt, cached, completion = self.token_counts().values()
+        usage = {
+            "input_tokens": prompt,
+            "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
+            "output_tokens": completion,
+            "output_tokens_details": {
+                "reasoning_tokens": sum(each.reasoning_tokens for each in self._rounds)
+            },
+            "total_tokens": prompt + completion,
         }
+        diagnostics = next((each.diagnostics for each in self._rounds if each.diagnostics), None)
+        remarks = {name: value for each in self._rounds for name, value in each.remarks.items()}
+        return {"usage": usage, "prompt_cache_diagnostics": diagnostics} | remarks

@@ -96,7 +96,37 @@ class CustomOutput(FunctionOutput, tag="custom_tool_call_output"):
     pass
 
 
-InputItem = MessageItem | ReasoningItem | FunctionCall | CustomCall | FunctionOutput | CustomOutput
+class McpToolList(Item, tag="mcp_list_tools"):
+    server_label: str
+    tools: Any = None  # never read: the tools are always the server's own
+    error: str | None = None
+
+
+class McpUse(Item, kw_only=True):
+    id: str
+    server_label: str
+    name: str
+    arguments: str
+
+
+class McpCall(McpUse, tag="mcp_call"):
+    approval_request_id: str | None = None
+    output: str | None = None
+    error: str | Json | None = None
+
+
+class McpApprovalRequest(McpUse, tag="mcp_approval_request"):
+    pass
+
+
+class McpApprovalResponse(Item, tag="mcp_approval_response"):
+    approval_request_id: str
+    approve: bool
+    reason: str | None = None
+
+
+McpItem = McpToolList | McpCall | McpApprovalRequest | McpApprovalResponse
+InputItem = MessageItem | ReasoningItem | FunctionCall | CustomCall | FunctionOutput | CustomOutput | McpItem
 
 
 # Tools
@@ -132,6 +162,32 @@ class Namespace(Strict, tag="namespace"):
     name: ToolName
     tools: Annotated[list[FunctionTool | CustomTool], Meta(max_length=MAX_TOOLS)]
     description: str | None = None
+
+
+class ToolFilter(Strict):
+    tool_names: list[str] | None = None
+    read_only: bool | None = None
+
+
+class ApprovalFilter(Strict):
+    always: ToolFilter | None = None
+    never: ToolFilter | None = None
+
+
+class McpTool(Strict, tag="mcp"):
+    server_label: Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]{1,64}$(?!\n)")]
+    server_url: str | None = None
+    server_description: Annotated[str, Meta(max_length=4096)] | None = None
+    allowed_tools: list[str] | ToolFilter | None = None
+    require_approval: Literal["always", "never"] | ApprovalFilter = "always"
+    allowed_callers: list[Literal["direct"]] | None = None
+    defer_loading: bool | None = None
+    headers: dict[str, str] | None = None  # only if empty
+
+
+class ChosenMcpTool(Strict, tag="mcp"):
+    server_label: str
+    name: str | None = None
 
 
 class ChosenTool(Strict):
@@ -222,8 +278,7 @@ class SharedWithChat(Body, kw_only=True):
 
 
 class ResponseBody(SharedWithChat, kw_only=True):
-    # `max_tool_calls` counts only calls to hosted tools, and there are none.
-    harmless: ClassVar = OPENAI_METADATA | {"client_metadata", "stream_options", "max_tool_calls"}
+    harmless: ClassVar = OPENAI_METADATA | {"client_metadata", "stream_options"}
     idle: ClassVar = {"background": (False,), "truncation": ("disabled",), "context_management": ([],)}
     retired: ClassVar = {
         **{name: new for name, new in SamplingBody.retired.items() if name.startswith("guided_")},
@@ -242,6 +297,7 @@ class ResponseBody(SharedWithChat, kw_only=True):
     store: bool = True
     stream: bool = False
     max_output_tokens: Annotated[int, Meta(ge=1, lt=2**31)] | None = None
+    max_tool_calls: Count | None = None  # to MCP tools
     tools: Annotated[list[Json], Meta(max_length=MAX_TOOLS)] = []
     tool_choice: Literal["auto", "none", "required"] | Json = "auto"  # or a ChosenTool or ToolSubset
     text: TextConfig = msgspec.field(default_factory=TextConfig)

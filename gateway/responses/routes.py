@@ -1,18 +1,31 @@
 """The handlers of /v1/responses."""
 
+import asyncio
 import secrets
 from functools import partial
 
+import msgspec
 from aiohttp import web
 from msgspec.structs import replace
 
 from greenroom.gateway.errors import Json, renamed
+from greenroom.gateway.models import Model
 from greenroom.gateway.openai.translate import chat_request
+from greenroom.gateway.responses.mcp_history import approved_calls
+from greenroom.gateway.responses.mcp_loop import McpLoop
+from greenroom.gateway.responses.mcp_tools import select_sources
 from greenroom.gateway.responses.names import ResponseNames
 from greenroom.gateway.responses.replies import ResponseReply
-from greenroom.gateway.responses.requests import ResponseBody
+from greenroom.gateway.responses.requests import InputItem, McpToolList, ResponseBody
 from greenroom.gateway.responses.tools import Toolbox
-from greenroom.gateway.responses.translate import FIELD_NAMES, chat_body, chat_messages, outline
+from greenroom.gateway.responses.translate import (
+    FIELD_NAMES,
+    chat_body,
+    chat_messages,
+    input_items,
+    outline,
+    placed_messages,
+)
 from greenroom.gateway.route import Call, Route, json_response
 from greenroom.gateway.service import Service
 from greenroom.gateway.sessions.history import Label
@@ -34,7 +47,8 @@ async def _create(service: Service, call: Call) -> web.StreamResponse:
     model, tenant = service.model(body.model, "generate"), call.tenant.name
     peers, store, previous_id = service.peers, service.responses, body.previous_response_id
     earlier = await peers.call(peers.first, store.conversation, tenant, previous_id) if previous_id else []
-    asked, tools = chat_messages(body.input), Toolbox(body.tools)
+    items = input_items(body.input)
+    asked, tools = [message for message, _ in placed_messages(items)], await _tools(service, call, model)
 
     def keep(response: Json) -> None:
         if body.store:
@@ -42,7 +56,6 @@ async def _create(service: Service, call: Call) -> web.StreamResponse:
                 store.put, tenant, response, asked + chat_messages(response["output"])
             )
 
-    reply = partial(ResponseReply, body, tools, keep)
     options, conversation, inquiry = body.prompt_cache_options, earlier + asked, None
     if options.comparison_response_id or options.diagnose:
         inquiry = Inquiry(ResponseNames(body, len(earlier), tools), options.comparison_response_id)
@@ -52,9 +65,42 @@ async def _create(service: Service, call: Call) -> web.StreamResponse:
             request_id=f"resp_{secrets.token_hex(16)}",
             outline=outline(body.instructions, conversation),
         )
+        approved = approved_calls(items, conversation)
+        if tools.mcp_sources:
+            loop = McpLoop(service, call, model, tools, conversation, request)
+            return await loop.answer(keep, await _listed_labels(service, call, items), approved, inquiry)
+        if approved:
+            raise RequestError("`input` approves a call, but `tools` has no allowed MCP server.", "input")
+        reply = partial(ResponseReply, body, tools, keep)
         return await service.answer(call, model, request, reply, body.stream, inquiry)
     except RequestError as error:
         raise renamed(error, FIELD_NAMES) from None
+
+
+async def _tools(service: Service, call: Call, model: Model) -> Toolbox:
+    link, tenant = service.toolbox, call.tenant.name
+    if sources := select_sources(call.body.tools, link.servers, tenant):
+        with service.hold_place(call, model):
+            listings = await asyncio.gather(
+                *(link.list_tools(tenant, each.name) for each in sources.values())
+            )
+        for source, listing in zip(sources.values(), listings, strict=True):
+            source.learn(listing)
+    return Toolbox(call.body.tools, sources)
+
+
+async def _listed_labels(service: Service, call: Call, items: list[InputItem]) -> set[str]:
+    """Of the MCP servers whose tools the client has been told. Their item is not repeated."""
+    listed = {item.server_label for item in items if isinstance(item, McpToolList) and not item.error}
+    if previous_id := call.body.previous_response_id:
+        peers, tenant = service.peers, call.tenant.name
+        previous = msgspec.json.decode(
+            await peers.call(peers.first, service.responses.get, tenant, previous_id)
+        )
+        lists = (item for item in previous["output"] if item["type"] == "mcp_list_tools")
+        failed = {item["server_label"] for item in lists if item["error"]}
+        listed |= {tool["server_label"] for tool in previous["tools"] if tool["type"] == "mcp"} - failed
+    return listed
 
 
 async def _show(service: Service, call: Call) -> web.Response:

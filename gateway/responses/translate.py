@@ -1,7 +1,7 @@
 """From a Responses request to a chat."""
 
-from collections.abc import Iterable
-from itertools import groupby, takewhile
+from collections.abc import Iterable, Iterator
+from itertools import takewhile
 
 from msgspec.structs import asdict, replace
 
@@ -17,6 +17,7 @@ from greenroom.gateway.openai.requests import (
     ResponseFormat,
     ToolCall,
 )
+from greenroom.gateway.responses.mcp_history import result_message, round_mark, with_results_in_order
 from greenroom.gateway.responses.requests import (
     LOGPROBS,
     CallItem,
@@ -25,6 +26,11 @@ from greenroom.gateway.responses.requests import (
     FunctionCall,
     FunctionOutput,
     InputItem,
+    McpApprovalRequest,
+    McpApprovalResponse,
+    McpCall,
+    McpToolList,
+    McpUse,
     MessageItem,
     ReasoningItem,
     ResponseBody,
@@ -48,7 +54,7 @@ def chat_body(body: ResponseBody, conversation: list[ChatMessage], tools: Toolbo
         conversation = _without_earlier_reasoning(conversation)
     chat = ChatBody(
         **{name: getattr(body, name) for name in SharedWithChat.__struct_fields__},
-        messages=_with_instructions(body.instructions, conversation),
+        messages=_with_instructions(body.instructions, with_results_in_order(conversation)),
         max_tokens=body.max_output_tokens,
         tools=tools.functions,
         tool_choice=tools.choice(body.tool_choice),
@@ -75,32 +81,53 @@ def outline(instructions: str | None, conversation: list[ChatMessage]) -> Outlin
 
 def chat_messages(given: str | list[Json]) -> list[ChatMessage]:
     """Of a request's input, or of a response's output."""
+    return [message for message, _ in placed_messages(input_items(given))]
+
+
+def input_items(given: str | list[Json]) -> list[InputItem]:
     if isinstance(given, str):
-        return [ChatMessage(role="user", content=given)]
+        return [MessageItem(role="user", content=given)]
     return [
-        _assistant_message(items) if _is_by_model(items[0]) else _client_message(items[0])
-        for items in items_by_message(given)
-    ]
-
-
-def items_by_message(given: list[Json]) -> list[list[InputItem]]:
-    items: list[InputItem] = [
         read_object(raw | {"type": raw.get("type") or "message"}, InputItem, f"input[{index}]")
         for index, raw in enumerate(given)
     ]
-    groups = []
-    for by_model, run in groupby(items, _is_by_model):
-        if by_model:
-            groups.append(list(run))
-        else:
-            groups += ([item] for item in run)
-    return groups
+
+
+def placed_messages(items: list[InputItem]) -> Iterator[tuple[ChatMessage, list[int]]]:
+    """Each with the places of the items that it is made of."""
+    for places in _turns(items):
+        if not _is_by_model(items[places[0]]):
+            yield _client_message(items[places[0]]), places
+            continue
+        yield _assistant_message(items[place] for place in places), places
+        for place in places:
+            if isinstance(item := items[place], McpCall):
+                yield result_message(item), [place]
+
+
+def _turns(items: list[InputItem]) -> list[list[int]]:
+    """A run of the model's items is one turn, until one of them follows an MCP call's result."""
+    turns: list[list[int]] = []
+    is_open, called_in = False, None
+    for place, item in enumerate(items):
+        if isinstance(item, McpToolList) or (isinstance(item, McpApprovalResponse) and item.approve):
+            continue
+        if not (is_open and _is_by_model(item) and called_in in (None, round_mark(item.id))):
+            turns.append([])
+            is_open, called_in = _is_by_model(item), None
+        turns[-1].append(place)
+        if isinstance(item, McpCall):
+            called_in = round_mark(item.id)
+    return turns
 
 
 def _is_by_model(item: InputItem) -> bool:
+    """The model's part in an approved call is the approval request."""
     if isinstance(item, MessageItem):
         return item.role == "assistant"
-    return isinstance(item, ReasoningItem | CallItem)
+    if isinstance(item, McpCall):
+        return item.approval_request_id is None
+    return isinstance(item, ReasoningItem | CallItem | McpApprovalRequest)
 
 
 def _text(content: Content) -> str:
@@ -110,6 +137,8 @@ def _text(content: Content) -> str:
 def _client_message(item: InputItem) -> ChatMessage:
     if isinstance(item, MessageItem):
         return ChatMessage(role=item.role, content=_text(item.content))
+    if isinstance(item, McpCall | McpApprovalResponse):
+        return result_message(item)
     assert isinstance(item, FunctionOutput)
     name = flat_name(item.namespace, item.name) if item.name else None
     return ChatMessage(role="tool", content=_text(item.output), tool_call_id=item.call_id, name=name)
@@ -129,6 +158,11 @@ def _assistant_message(items: Iterable[InputItem]) -> ChatMessage:
                 calls.append(_call(item, item.arguments))
             case CustomCall():
                 calls.append(_call(item, custom_arguments(item.input)))
+            case McpUse():
+                function = CalledFunction(
+                    name=flat_name(item.server_label, item.name), arguments=item.arguments
+                )
+                calls.append(ToolCall(id=item.id, function=function))
     return ChatMessage(
         role="assistant", content="\n".join(texts), reasoning="\n".join(reasoning) or None, tool_calls=calls
     )
