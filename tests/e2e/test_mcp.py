@@ -12,6 +12,7 @@ import openai
 import psutil
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
+from prometheus_client.parser import text_string_to_metric_families
 from pydantic import TypeAdapter
 from tokenizers import Tokenizer
 
@@ -62,7 +63,7 @@ def server(tiny, folder):
         env = {"TEST_TOKEN": "a-long-secret", "GREENROOM_ADMIN_KEY": "admin", "HF_TOKEN": "hub"}
         with Server(tiny, *flags, env=env) as running:
             running.web_url = f"http://127.0.0.1:{port}/mcp"
-            running.less_than = Tokenizer.from_file(str(tiny / "tokenizer.json")).token_to_id("<")
+            running.token = Tokenizer.from_file(str(tiny / "tokenizer.json")).token_to_id
             yield running
             assert "Traceback" not in running.log()
             assert "a-long-secret" not in running.log()
@@ -83,8 +84,8 @@ def mcp(*tools, label="calc", **fields):
 
 def asking(server, *tools, eager=False, **fields):
     """The model must call once. Then it says "Done", or if `eager` it calls for as long as it may."""
-    extras = {"seed": fields.pop("seed", 1), "structured_outputs": {"choice": ["Done"]}}
-    extras["logit_bias"] = {server.less_than: 100 if eager else -100}
+    extras = {"seed": 1, "structured_outputs": {"choice": ["Done"]}}
+    extras["logit_bias"] = {server.token("<"): 100 if eager else -100, server.token("}"): 100}
     given = {"model": "tiny", "input": "Go", "tools": list(tools), "tool_choice": "required"}
     return given | {"parallel_tool_calls": False, "max_output_tokens": 900, "extra_body": extras} | fields
 
@@ -99,7 +100,7 @@ def streamed(server, *tools, **fields):
     with server.client.responses.stream(**asking(server, *tools, **fields)) as stream:
         events = list(stream)
     for event in events:
-        EVENT.validate_python(event.to_dict())
+        EVENT.validate_python(event.to_dict(warnings=False))
     assert [event.sequence_number for event in events] == list(range(len(events)))
     response = events[-1].response
     done = {
@@ -122,8 +123,6 @@ def total(call):
 
 
 def metric(server, name, **labels):
-    from prometheus_client.parser import text_string_to_metric_families
-
     with server.open("/metrics", headers={"Authorization": "Bearer admin"}) as page:
         families = text_string_to_metric_families(page.read().decode())
     samples = (sample for family in families for sample in family.samples if sample.name == name)
@@ -166,13 +165,10 @@ def test_the_loop_ends_at_the_lower_limit_on_calls_and_the_model_then_answers(se
 
 def test_parallel_calls_run_at_once_and_those_beyond_the_limit_are_ignored(server, folder, journal):
     with ThreadPoolExecutor() as pool:
-        running = pool.submit(streamed, server, mcp("wait"), **PARALLEL)
+        running = pool.submit(streamed, server, mcp("wait"), parallel_tool_calls=True, max_tool_calls=2)
         wait_until(lambda: journal() == ["waiting"] * 2 or running.done())
         (folder / "go").touch()
     assert [call.output for call in calls(running.result()[0])] == ["went"] * 2
-
-
-PARALLEL = {"parallel_tool_calls": True, "max_tool_calls": 2, "seed": 1}
 
 
 def test_max_output_tokens_covers_all_rounds_and_half_a_call_is_not_run(server, journal):
