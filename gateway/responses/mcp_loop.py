@@ -80,10 +80,7 @@ class McpLoop:
                 call.facts["stream_status"] = error.status
                 last = reply.fail(error)
             finally:
-                call.facts |= {
-                    "id": self._first.request_id,
-                    "rounds": self._num_rounds,
-                } | reply.token_counts()
+                call.facts.update(reply.token_counts(), id=self._first.request_id, rounds=self._num_rounds)
                 self._end_session()
             if not body.stream:
                 run_events(last)

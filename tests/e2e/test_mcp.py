@@ -158,9 +158,11 @@ def test_a_stream_tells_each_step_and_ends_as_the_whole_answer_does(server):
 
 
 @pytest.mark.parametrize(("limit", "made"), [(2, 2), (None, 4), (9, 4)])
-def test_the_loop_ends_at_the_lower_limit_on_calls_and_the_model_then_answers(server, journal, limit, made):
+def test_the_loop_ends_at_the_lower_limit_on_calls_and_the_model_then_answers(server, limit, made):
+    before = metric(server, "greenroom:mcp_calls_total")
     response = create(server, mcp("add"), eager=True, max_tool_calls=limit)
-    assert (kinds(response), len(journal())) == (["list_tools", *["call"] * made, "message"], made)
+    assert kinds(response) == ["list_tools", *["call"] * made, "message"]
+    assert metric(server, "greenroom:mcp_calls_total") == before + made
 
 
 def test_parallel_calls_run_at_once_and_those_beyond_the_limit_are_ignored(server, folder, journal):
@@ -289,10 +291,10 @@ def test_blocks_are_kept_while_a_tool_runs_and_no_longer(server, folder, journal
             cached([numbers.randrange(3, 400) for _ in range(512)])
 
     def first_round():
-        return create(server, mcp("wait"), input="Keep", tool_choice="none").usage
+        return create(server, mcp("wait"), input="Keep " * 50, tool_choice="none").usage
 
     with ThreadPoolExecutor() as pool:
-        running = pool.submit(create, server, mcp("wait"), input="Keep")
+        running = pool.submit(create, server, mcp("wait"), input="Keep " * 50)
         wait_until(journal)
         cached(bystander := list(range(3, 200)))  # newer than the loop's blocks
         flood()
