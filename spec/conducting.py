@@ -1,4 +1,4 @@
-"""The topology's tables for the conductor, which serves the virtual models: those that have no weights here."""
+"""The topology's tables for the conductor, which serves the virtual models: those with no weights here."""
 
 import os
 import re
@@ -74,7 +74,9 @@ def parse_conducting(raw: dict[str, Any]) -> Conducting:
 def _check_cached(cached: Collection[str], virtual: list[str]) -> None:
     cure = 'To cache a served model, write [auto] with that `default`, and ask for "auto".'
     if not virtual:
-        raise SetupError("[semantic_cache] does nothing without [auto], a collaboration or an upstream.", cure)
+        raise SetupError(
+            "[semantic_cache] does nothing without [auto], a collaboration or an upstream.", cure
+        )
     for name in cached:
         if name not in virtual:
             raise SetupError(
@@ -116,22 +118,22 @@ def upstream_key(name: str, upstream: UpstreamSpec) -> str | None:
     return key
 
 
-def check_models(spec: Conducting, tasks: Mapping[str, str | None]) -> None:
+def check_models(spec: Conducting, tasks: Mapping[str, str | None], may_have_more: bool = False) -> None:
     """`tasks` has each served name, with None where no checkpoint has been read yet."""
     if both := next((name for name in spec.names if name in tasks), None):
         raise SetupError(f"A served model and a virtual one are both named {both!r}.", "Rename one.")
     for where, name, task, virtual in _uses(spec):
         able = [*(each for each in tasks if tasks[each] in (task, None)), *virtual]
-        if name in able:
-            continue
         is_known = name in tasks or name in spec.names
+        if name in able or (may_have_more and not is_known):
+            continue
         problem = "which cannot serve there" if is_known else "which is no model's name in the API"
         cure = suggest(name, able) if able else f"Serve a model that can {task}."
         raise SetupError(f"{where} of the topology names {name!r}, {problem}.", cure)
 
 
 def _uses(spec: Conducting) -> Iterator[tuple[str, str, str, Collection[str]]]:
-    """Each place that names a model, with the task that it needs and the virtual models that may stand there."""
+    """Each place that names a model, with its task and the virtual models that may stand there."""
     if auto := spec.auto:
         virtual = [*spec.collaborations, *spec.upstreams]
         yield "`default` in [auto]", auto.default, "generate", virtual

@@ -1,4 +1,4 @@
-"""From signals to a decision, and through the session rule to a model. Pure, so that records can be replayed."""
+"""From signals to a decision, and through the session rule to a model. Pure, so records can be replayed."""
 
 from functools import partial
 from typing import Literal

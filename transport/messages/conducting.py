@@ -32,6 +32,7 @@ class Subcall(Message, frozen=True):
     parent_id: str | None  # of the request that it is for, and whose tenant it has
     model: str
     request: Generate
+    role: str  # what it is for, in a word or two
 
 
 class Usage(Record, frozen=True):

@@ -1,0 +1,44 @@
+"""Checks the topology's virtual models against the served ones. No upstream is contacted."""
+
+import argparse
+from collections.abc import Mapping
+from pathlib import Path
+
+from greenroom.spec.auto import Tenants
+from greenroom.spec.conducting import Conducting, check_models, upstream_key
+from greenroom.spec.errors import SetupError, suggest
+from greenroom.spec.keys import load_key_file
+from greenroom.spec.options import ServedModel
+from greenroom.spec.topology import Topology
+
+
+def check_conductor(
+    topology: Topology, node: str, flags: Mapping[str, argparse.Namespace], key_file: str | None
+) -> None:
+    """Before any download. Only a gateway's node knows every model and tenant."""
+    if (conductor := topology.service("conductor")) is None:
+        return
+    spec = topology.conducting
+    if topology.gateways_on(node):
+        check_models(spec, {name: None for each in flags.values() for name in each.served_model_name})
+        _check_tenants(spec, key_file)
+    if topology.node_of(conductor) == node:
+        for name, upstream in spec.upstreams.items():
+            upstream_key(name, upstream)
+
+
+def check_tasks(topology: Topology, node: str, models: Mapping[str, ServedModel]) -> None:
+    if topology.gateways_on(node):
+        tasks = {name: model.checkpoint.task for model in models.values() for name in model.names}
+        check_models(topology.conducting, tasks)
+
+
+def _check_tenants(spec: Conducting, key_file: str | None) -> None:
+    signals = spec.auto.signals if spec.auto else {}
+    uses = {f"[upstreams.{name}]": each.tenants or () for name, each in spec.upstreams.items()}
+    uses |= {f"[auto.signals.{name}]": s.tenants for name, s in signals.items() if isinstance(s, Tenants)}
+    known = {tenant.name for tenant in load_key_file(Path(key_file)).values()} if key_file else set()
+    for where, names in uses.items():
+        if unknown := set(names) - known:
+            cure = suggest(min(unknown), known) if known else "Declare tenants with --api-key-file."
+            raise SetupError(f"`tenants` in {where} has the unknown tenant {min(unknown)!r}.", cure)
