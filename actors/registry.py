@@ -8,6 +8,7 @@ from greenroom.transport.actor import Actor, Runtime
 ACTOR_CLASSES = {
     "gateway": "greenroom.gateway.actor:Gateway",
     "recorder": "greenroom.actors.recorder.actor:Recorder",
+    "conductor": "greenroom.actors.conductor.actor:Conductor",
     "tokenizer": "greenroom.actors.tokenizer.actor:TokenizerActor",
     "router": "greenroom.actors.router.actor:Router",
     "scheduler": "greenroom.actors.scheduler.actor:SchedulerActor",

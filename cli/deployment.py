@@ -3,6 +3,7 @@
 import argparse
 
 from greenroom.actors.topologies import find_topology
+from greenroom.cli.conductor_checks import check_conductor, check_tasks
 from greenroom.cli.draft_flags import check_draft_flags, check_drafter
 from greenroom.cli.drafter_shares import is_apart
 from greenroom.cli.gateway_flags import (
@@ -62,6 +63,7 @@ class DeploymentPlan:
             check_tiers(flags)
         self._access, self._telemetry = access_options(arguments), telemetry(arguments)
         check_mcp(topology, node, self._access)
+        check_conductor(topology, node, self._flags, self._access.key_file)
         self._limits, self._records = queue_limits(arguments), records or RecordOptions()
         make_record_folder(topology, self._records, node)
 
@@ -77,6 +79,7 @@ class DeploymentPlan:
             _check_drafters(topology, name, model, self._node)
             if model.tiers.any and not topology.serving(name, "offloader"):
                 topology = topology.with_offloader(name, self._node)
+        check_tasks(topology, self._node, models)
         workers = share_out(topology, models, self._node, layouts)
         drafters = (name for name in workers if topology.actors[name].kind == "drafter")
         return Deployment(

@@ -8,6 +8,7 @@ from greenroom.cli.gateway_flags import add_gateway_arguments
 from greenroom.cli.kubernetes.settings import add_cluster_arguments
 from greenroom.cli.kv_flags import tier_options
 from greenroom.cli.served_models import add_served_model_arguments, table_flags
+from greenroom.spec.conducting import check_models
 from greenroom.spec.errors import SetupError
 from greenroom.spec.logs import configure_logging
 from greenroom.spec.topology_drawing import draw
@@ -58,4 +59,6 @@ def _check(arguments: argparse.Namespace) -> None:
         if tier_options(flags).any and not topology.serving(name, "offloader"):
             for node in nodes:
                 topology = topology.with_offloader(name, node)
+    names = [name for flags in tables.values() for name in flags.served_model_name]
+    check_models(topology.conducting, dict.fromkeys(names), may_have_more=True)
     print(draw(topology))

@@ -7,6 +7,7 @@ from functools import partial
 from aiohttp import web
 
 from greenroom.gateway.access import Access
+from greenroom.gateway.conducting import ConductorLink
 from greenroom.gateway.console.routes import Console
 from greenroom.gateway.dialects import DIALECTS
 from greenroom.gateway.engines import Engines
@@ -30,6 +31,7 @@ from greenroom.transport.actor import Actor, PeerDown, PeerUp, Runtime
 from greenroom.transport.messages import (
     Accepted,
     AskGateway,
+    ControlRequest,
     Deltas,
     Drain,
     Drained,
@@ -38,9 +40,12 @@ from greenroom.transport.messages import (
     Failed,
     FoundRecords,
     GatewayAnswer,
+    HandOver,
     ModelStatus,
+    Progress,
     RecordKept,
     Roster,
+    Subcall,
     TierReport,
     ToolList,
     ToolResult,
@@ -81,15 +86,18 @@ class Gateway(Actor):
         self._recording = recording = Recording(topology.service("recorder"), self._questions, self.send)
         self._exchanges = Exchanges(deployment.limits, recording.around)
         self._toolbox = ToolboxLink(topology, self._questions, self.send, metrics.registry)
-        service = Service(list(self._models.values()), self._exchanges, peers, self._toolbox)
+        served = list(self._models.values())
+        self._conductor = ConductorLink(topology, runtime.name, served, self._exchanges, metrics, self.send)
+        self._all_models = [*served, *self._conductor.models]
+        service = Service(self._all_models, self._exchanges, peers, self._toolbox)
         routers = {topology.serving(name, "router")[0]: m.names[0] for name, m in self._models.items()}
         engines = Engines(routers, self._questions)
         balancers = {
             m: each for name, m in self._models.items() for each in topology.serving(name, "balancer")
         }
-        experts = Experts(service.models, balancers, self._questions)
+        experts = Experts(served, balancers, self._questions)
         scrapes = Scrapes(metrics, engines, peers, on_port)
-        self._operations = Operations(deployment, service.models, scrapes, access, peers)
+        self._operations = Operations(deployment, served, scrapes, access, peers)
         routes = [route for dialect in DIALECTS for route in dialect(service)]
         routes += [*self._operations.routes(), *engines.routes(), *experts.routes()]
         routes += Records(recording, service).routes()
@@ -116,6 +124,8 @@ class Gateway(Actor):
                 self._exchanges.accept(message)
             case Failed():
                 self._exchanges.fail(message)
+            case Progress() | HandOver() | Subcall() | ControlRequest():
+                self._conductor.handle(message)
             case ModelStatus():
                 self._set_status(message)
             case EngineRows() | ExpertRows() | GatewayAnswer() | ToolList() | ToolResult() | FoundRecords():
@@ -126,6 +136,7 @@ class Gateway(Actor):
                 self._peers.answer(message)
             case PeerUp(name):
                 self._questions.peer_up(name)
+                self._conductor.set_up(name, is_up=True)
                 self._recording.handle(message)
             case PeerDown(name):
                 self._lose(name)
@@ -138,7 +149,7 @@ class Gateway(Actor):
                 self._drain()
             case DrainDeadline():
                 self._toolbox.close(reason := "The server shut down before this request finished.")
-                for model in self._models.values():
+                for model in self._all_models:
                     self._exchanges.fail_all(model, reason)
 
     def _explain_loading(self, roster: Roster) -> None:
@@ -149,6 +160,7 @@ class Gateway(Actor):
 
     def _lose(self, peer: str) -> None:
         self._questions.peer_down(peer)
+        self._conductor.set_up(peer, is_up=False)
         for model in self._models.values():
             model.metrics.forget_offloader(peer)
         if peer in self._model_of_tokenizer:
@@ -176,7 +188,7 @@ class Gateway(Actor):
     def _drain(self) -> None:
         if not self._draining:
             self._draining = True
-            for model in self._models.values():
+            for model in self._all_models:
                 model.refusal = DRAINING
             self.post(DrainDeadline(), self._topology.supervision.drain_timeout_s)
         if self._server.num_answering or self._recording.is_flushing:

@@ -64,7 +64,6 @@ class Exchange:
         self.remarks: Json = {}
         self.versions = Versions()
         self.witness: Witness | None = None
-        self._send = model.send
         self._backlog: list[Delta] = []
         self._held = False
         self._waiter: asyncio.Future[None] | None = None
@@ -84,7 +83,7 @@ class Exchange:
             await self._wait()
         if self._held:
             self._held = False
-            self._send(ControlRequest(self.request.request_id, "resume"))
+            self.model.send(ControlRequest(self.request.request_id, "resume"))
         deltas, self._backlog = self._backlog, []
         if (hook := self.on_prompt_computed) and any(delta.admitted and not delta.index for delta in deltas):
             self.on_prompt_computed = None
@@ -95,7 +94,7 @@ class Exchange:
         # One step adds a delta for each choice before the handler can read any.
         if len(self._backlog) > MAX_BACKLOG + self.num_open and not self._held:
             self._held = True
-            self._send(ControlRequest(self.request.request_id, "hold"))
+            self.model.send(ControlRequest(self.request.request_id, "hold"))
         self._backlog.append(delta)
         self.wake()
 
@@ -154,7 +153,8 @@ class Exchanges:
         self._open[request.request_id] = exchange
         self._answers.add(tenant, answers)
         self._set_queued_tokens(exchange, tokens)
-        model.send(exchange.witness.request if exchange.witness else request)
+        # A virtual model's calls have records of their own.
+        model.send(exchange.witness.request if exchange.witness and not model.is_virtual else request)
         try:
             yield
         finally:
@@ -162,9 +162,21 @@ class Exchanges:
             self._answers.add(tenant, -answers)
             self._set_queued_tokens(exchange, 0)
             if exchange.num_open or not exchange.prompts:
-                model.send(ControlRequest(request.request_id, "abort"))
+                exchange.model.send(ControlRequest(request.request_id, "abort"))
                 if not exchange.error:
-                    model.metrics.finished["abort"].inc(exchange.num_open)
+                    exchange.model.metrics.finished["abort"].inc(exchange.num_open)
+
+    def find(self, request_id: str) -> Exchange | None:
+        """If it is open, and has not failed."""
+        exchange = self._open.get(request_id)
+        return exchange if exchange and not exchange.error else None
+
+    def redirect(self, exchange: Exchange, model: Model, adapt: Callable[[Generate], Generate]) -> None:
+        """Sends a virtual model's request, which has had no reply yet, on to a served one."""
+        if model.refusal != DRAINING:
+            model.check_up()
+        exchange.model, exchange.request = model, adapt(exchange.request)
+        model.send(adapt(exchange.witness.request) if exchange.witness else exchange.request)
 
     @contextlib.contextmanager
     def hold_place(self, model: Model, tenant: Tenant, is_under_way: bool) -> Iterator[None]:

@@ -24,6 +24,7 @@ class Model:
     status: ModelStatus | None = None  # the latest in which it was up
     parent: "Model | None" = None  # of a LoRA adapter
     adapter: str = ""  # the id of its content
+    is_virtual: bool = False  # then `send` leads to the conductor
 
     @property
     def edition(self) -> Edition:

@@ -18,6 +18,7 @@ from greenroom.gateway.responses.toolbox_link import ToolboxLink
 from greenroom.gateway.route import Call, json_response
 from greenroom.gateway.sessions.history import PromptHistory
 from greenroom.gateway.sessions.watch import Inquiry, Watch
+from greenroom.gateway.wishes import wishes_of
 from greenroom.spec.checkpoint import Task
 from greenroom.spec.errors import RequestError
 from greenroom.transport.messages import Delta, Generate, Scope
@@ -119,7 +120,8 @@ class Service:
                 )
             request = replace(request, priority=tenant.min_priority)
         scope = Scope(tenant.name, request.scope.salt, model.adapter)
-        request = replace(request, scope=scope, trace=call.trace)
+        wishes = wishes_of(call, request) if model.is_virtual else None
+        request = replace(request, scope=scope, trace=call.trace, wishes=wishes)
         call.facts |= {"model": model.names[0], "id": request.request_id}
         with self._exchanges.open(model, tenant, request, call.is_under_way) as exchange:
             exchange.on_prompt_computed = watch.prompt_computed if watch else None

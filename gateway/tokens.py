@@ -91,6 +91,8 @@ async def _detokenize(service: Service, call: Call) -> web.StreamResponse:
 
 async def _describe(service: Service, call: Call) -> web.Response:
     model = service.model(call.http.query.get("model"))
+    if model.is_virtual:
+        raise RequestError(f"The `model` {model.names[0]!r} is virtual, and has no one tokenizer.", "model")
     model.check_up()
     assert model.status is not None
     facts = {"chat_template": model.status.chat_template, "model_max_length": model.max_model_len}

@@ -3,6 +3,7 @@
 import msgspec
 
 MAX_ALTERNATIVES = 20  # in one TokenScores
+GREEDY_BELOW = 1e-5  # a temperature that counts as 0
 
 
 class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):

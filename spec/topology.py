@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec.structs import replace
 
+from greenroom.spec.conducting import Conducting
 from greenroom.spec.mcp_servers import McpServer
 from greenroom.spec.parallel import MOST_RANKS, Layout
 
@@ -100,6 +101,7 @@ class Topology(msgspec.Struct, frozen=True):
     mixed_numerics: bool = False
     planner: PlannerSpec | None = None
     mcp: dict[str, McpServer] = {}
+    conducting: Conducting = Conducting()  # its fields are tables at the top of the file
 
     @property
     def gateway(self) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from greenroom.spec.topology import MAIN_MODEL, Topology
 
 _TALKS_TO = {
-    "gateway": ("toolbox", "recorder"),
+    "gateway": ("conductor", "toolbox", "recorder"),
     "tokenizer": ("router",),
     "router": ("scheduler",),
     "scheduler": ("worker", "drafter"),

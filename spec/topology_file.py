@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from greenroom.spec.conducting import CONDUCTOR_TABLES, parse_conducting
 from greenroom.spec.errors import SetupError
 from greenroom.spec.machine import parse_device
 from greenroom.spec.mcp_servers import McpServer, check_server
@@ -27,7 +28,8 @@ from greenroom.spec.topology_node_checks import check_nodes
 from greenroom.spec.topology_pools import check_standby, with_planners, with_replicas
 
 TOPOLOGY_VERSION = 1
-_TABLES_WITHOUT_PLACES = ("models", "mcp")  # a file of only these needs no hosts or actors
+# A file of only these needs no hosts or actors:
+_TABLES_WITHOUT_PLACES = ("models", "mcp", *CONDUCTOR_TABLES)
 
 
 def load_topology(path: Path) -> Topology:
@@ -37,7 +39,7 @@ def load_topology(path: Path) -> Topology:
         check_names(declared)
         topology = _with_fronts(_with_ranks(_with_engines(with_replicas(declared))))
         topology = with_planners(_with_balancers(topology)).with_tokenizers()
-        topology = _with_toolbox(topology)
+        topology = _with_conductor(_with_toolbox(topology))
         check_nodes(topology)
         check_structure(topology)
         check_standby(topology)
@@ -47,7 +49,8 @@ def load_topology(path: Path) -> Topology:
 
 
 def _parse(raw: dict[str, Any]) -> Topology:
-    check_keys(raw, ("version", *Topology.__struct_fields__), "the top level")
+    keys = {"version", *Topology.__struct_fields__, *CONDUCTOR_TABLES} - {"conducting"}
+    check_keys(raw, keys, "the top level")
     check_version(raw, TOPOLOGY_VERSION)
     models, nodes = _optional(raw, "models"), _specs(raw, "nodes", NodeSpec)
     for name, table in _optional(raw, "engines").items():
@@ -64,7 +67,9 @@ def _parse(raw: dict[str, Any]) -> Topology:
         raise SetupError("`mixed_numerics` must be true or false, without quotes.", "Correct that key.")
     planner = convert_table(raw["planner"], PlannerSpec, "[planner]") if "planner" in raw else None
     mcp = _specs(raw, "mcp", McpServer)
-    return Topology(hosts, actors, supervision, models, nodes, engines, mixed, planner, mcp=mcp)
+    return Topology(
+        hosts, actors, supervision, models, nodes, engines, mixed, planner, mcp, parse_conducting(raw)
+    )
 
 
 def _named(raw: dict[str, Any], section: str) -> dict[str, dict[str, Any]]:
@@ -138,6 +143,16 @@ def _with_toolbox(topology: Topology) -> Topology:
         raise SetupError(f"the toolbox {toolbox!r} has no server.", "Add an [mcp.NAME] table, or remove it.")
     is_needed = topology.mcp and topology.serving(MAIN_MODEL, "gateway")
     return topology.with_service("toolbox", apart=True) if is_needed else topology
+
+
+def _with_conductor(topology: Topology) -> Topology:
+    if not topology.conducting.names and (conductor := topology.service("conductor")):
+        raise SetupError(
+            f"the conductor {conductor!r} has no virtual model to serve.",
+            "Add [auto], a collaboration or an upstream, or remove it.",
+        )
+    is_needed = topology.conducting.names and topology.serving(MAIN_MODEL, "gateway")
+    return topology.with_service("conductor", apart=False) if is_needed else topology
 
 
 def _with_fronts(topology: Topology) -> Topology:

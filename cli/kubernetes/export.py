@@ -12,7 +12,7 @@ from greenroom.cli.kubernetes.network import http_service, link_service, network
 from greenroom.cli.kubernetes.pods import deployment
 from greenroom.cli.kubernetes.scaling import disruption_budget, pod_monitor, scaled_object
 from greenroom.cli.kubernetes.settings import Manifest, Settings
-from greenroom.cli.kubernetes.workloads import mcp_secrets, workloads_of
+from greenroom.cli.kubernetes.workloads import secret_variables, workloads_of
 from greenroom.cli.kubernetes.yaml_text import yaml_text
 from greenroom.cli.parts import addressed, flags_of, nodes_of
 from greenroom.cli.replicas import templates
@@ -41,7 +41,7 @@ def export(arguments: argparse.Namespace) -> str:
         *(scaled_object(workload, settings) for workload in workloads if workload.is_scaled),
         *([pod_monitor(settings)] if settings.pod_monitor else []),
     ]
-    return _preface(settings, inputs, mcp_secrets(topology)) + yaml_text(manifests)
+    return _preface(settings, inputs, secret_variables(topology, topology.hosts)) + yaml_text(manifests)
 
 
 def _preface(settings: Settings, inputs: Inputs, variables: list[str]) -> str:

@@ -132,9 +132,11 @@ def _environment(workload: Workload, settings: Settings, inputs: Inputs) -> list
         variables.append(secret("GREENROOM_ADMIN_KEY", "admin-key", optional=True))
         if settings.auth == "key":  # if it were optional, a mistake in the Secret would open the server
             variables.append(secret("GREENROOM_API_KEY", "api-key", optional=False))
-    if taken := {str(variable["name"]) for variable in variables}.intersection(workload.mcp_secrets):
-        raise SetupError(f"[mcp] reads ${min(taken)}, which pods use already.", "Name another variable.")
-    return variables + [secret(name, name, optional=False) for name in workload.mcp_secrets]
+    if taken := {str(variable["name"]) for variable in variables}.intersection(workload.secret_variables):
+        raise SetupError(
+            f"The topology reads ${min(taken)}, which pods use already.", "Name another variable."
+        )
+    return variables + [secret(name, name, optional=False) for name in workload.secret_variables]
 
 
 def _ports_and_probes(workload: Workload, inputs: Inputs, limits: Supervision) -> Manifest:

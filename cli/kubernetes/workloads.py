@@ -1,6 +1,7 @@
 """Each kind of pod: what it runs, what it needs, and how many there may be."""
 
 import logging
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from greenroom.cli.kubernetes.settings import Settings
@@ -32,7 +33,7 @@ class Workload:
     replicas: int
     least: int
     most: int
-    mcp_secrets: list[str]  # the variables that its toolbox needs
+    secret_variables: list[str]  # that its toolbox and conductor read
 
     @property
     def component(self) -> str:
@@ -70,7 +71,7 @@ def workloads_of(topology: Topology, flags: Flags, settings: Settings) -> list[W
                 replicas=replicas,
                 least=least,
                 most=most,
-                mcp_secrets=mcp_secrets(topology) if actors_in(topology, hosts, "toolbox") else [],
+                secret_variables=secret_variables(topology, hosts),
             )
         )
     _check_scaling(workloads, topology, settings)
@@ -80,15 +81,23 @@ def workloads_of(topology: Topology, flags: Flags, settings: Settings) -> list[W
         num_cpus = len(topology.host_of(topology.gateway).cores or [0])
         bare = replace(main, name=name, is_copied=True, serves_blocks=False, num_gpus=0, num_workers=0)
         workloads.append(
-            replace(bare, num_cpus=num_cpus, memory=_FRONT_MEMORY, replicas=count, mcp_secrets=[])
+            replace(bare, num_cpus=num_cpus, memory=_FRONT_MEMORY, replicas=count, secret_variables=[])
         )
     if (most := sum(max(each.replicas, each.most) for each in workloads)) > MAX_NODES + 1:
         log.warning("There may be %d pods, and a server takes at most %d.", most, MAX_NODES + 1)
     return workloads
 
 
-def mcp_secrets(topology: Topology) -> list[str]:
-    return sorted({variable for server in topology.mcp.values() for variable in server.secret_variables})
+def secret_variables(topology: Topology, hosts: Collection[str]) -> list[str]:
+    readers = {
+        "toolbox": [variable for server in topology.mcp.values() for variable in server.secret_variables],
+        "conductor": [
+            each.api_key_env for each in topology.conducting.upstreams.values() if each.api_key_env
+        ],
+    }
+    return sorted(
+        {name for kind, names in readers.items() if actors_in(topology, hosts, kind) for name in names}
+    )
 
 
 def _check_gpus(topology: Topology, flags: Flags) -> None:

@@ -59,7 +59,7 @@ class ChoicesReply:
             "id": exchange.request.request_id,
             "object": name,
             "created": int(time.time()),
-            "model": model,
+            "model": exchange.remarks.get("model", model),
         }
 
     def _usage(self, completion_tokens: int) -> Json:
@@ -100,7 +100,7 @@ class ChoicesReply:
     def end(self) -> bytes:
         if not self._options.include_usage:
             return _DONE
-        usage = {"choices": [], "usage": self._usage(self._tokens_told)}
+        usage = {"choices": [], "usage": self._usage(self._exchange.completion_tokens)}
         return event(self._head | self._exchange.remarks | usage) + _DONE
 
     def failure(self, error: RequestError) -> bytes:

@@ -9,7 +9,7 @@ from greenroom.gateway.openai.requests import MAX_PROMPTS, ChatBody, CompletionB
 from greenroom.gateway.sessions.fields import asks_to, session_of
 from greenroom.spec.checkpoint import GenerationDefaults
 from greenroom.spec.errors import RequestError
-from greenroom.spec.sampling import SamplingParams
+from greenroom.spec.sampling import GREEDY_BELOW, SamplingParams
 from greenroom.transport.messages import (
     Generate,
     Outline,
@@ -22,7 +22,6 @@ from greenroom.transport.messages import (
 
 COMPLETION_MAX_TOKENS = 16  # OpenAI's default for /v1/completions
 MAX_BIASES = 1 << 18  # in all, since every sequence is sent its own copy
-_GREEDY_BELOW = 1e-5
 Number = TypeVar("Number", int, float)
 
 
@@ -66,7 +65,7 @@ def _sampling(
     temperature = _given_or(body.temperature, defaults.temperature)
     return SamplingParams(
         seed=_given_or(body.seed, secrets.randbits(64)) % 2**64,
-        temperature=0.0 if temperature < _GREEDY_BELOW else temperature,
+        temperature=0.0 if temperature < GREEDY_BELOW else temperature,
         top_k=max(0, _given_or(body.top_k, defaults.top_k)),
         top_p=_given_or(body.top_p, defaults.top_p),
         min_p=_given_or(body.min_p, defaults.min_p),

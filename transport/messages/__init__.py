@@ -7,6 +7,7 @@ A request is what a client asks for. It becomes one sequence for each prompt and
 """
 
 from greenroom.transport.messages.base import *
+from greenroom.transport.messages.conducting import *
 from greenroom.transport.messages.drafts import *
 from greenroom.transport.messages.engine import *
 from greenroom.transport.messages.experts import *

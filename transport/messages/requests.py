@@ -79,6 +79,15 @@ class TextOptions(Record, frozen=True):
     include_stop_str_in_output: bool = False
 
 
+class Wishes(Record, frozen=True):
+    """What a virtual model must know of the HTTP request."""
+
+    session: str = ""  # from `x-session-id`
+    has_own_seed: bool = False
+    reads_cache: bool = True  # the semantic one
+    writes_cache: bool = True
+
+
 class Generate(Message, frozen=True):
     """The one internal request, which every API dialect translates to."""
 
@@ -97,6 +106,7 @@ class Generate(Message, frozen=True):
     session: Session | None = None
     prewarm: bool = False  # the prompt is made as for an answer, and computed, but gets none
     outline: Outline | None = None
+    wishes: Wishes | None = None
 
 
 Action = Literal["abort", "hold", "resume"]
