@@ -20,7 +20,7 @@ def is_expendable(topology: Topology, hosts: list[str]) -> bool:
         )
 
     return all(
-        actor.kind in (*OPTIONAL_KINDS, "planner")
+        actor.kind in (*OPTIONAL_KINDS, "planner", "receiver")
         or (actor.kind == "experts" and has_stand_in(actor.model, "experts"))
         or (actor.kind == "gateway" and name != topology.gateway)
         or (actor.kind == "tokenizer" and topology.gateway_of(name) != topology.gateway)
@@ -51,6 +51,9 @@ class Restarts:
             self.pause_s = 0.0
         else:  # what stopped a start, such as a shortage of memory, is given time to pass
             self.pause_s = min(2 * self.pause_s or _FIRST_PAUSE_S, _LONGEST_PAUSE_S)
+
+    def forget(self) -> None:
+        self.pause_s, self._failed_at = 0.0, []
 
     def pardon(self, count: int) -> None:
         """The latest failures were a request's fault."""

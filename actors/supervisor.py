@@ -9,17 +9,15 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import msgspec
-
 from greenroom.actors.cluster import Cluster
+from greenroom.actors.launches import Launches
 from greenroom.actors.placer import PlacedHosts, Placer
 from greenroom.actors.process import HostProcess
 from greenroom.actors.restarts import Restarts, is_expendable
-from greenroom.actors.run_folder import DEPLOYMENT_FILE
 from greenroom.actors.shutdown import Shutdown
 from greenroom.spec.errors import SetupError
 from greenroom.spec.options import Deployment
-from greenroom.spec.topology import SUPERVISOR, ActorSpec
+from greenroom.spec.topology import SUPERVISOR, ActorSpec, automatic_name
 from greenroom.transport.links import Links, inbox_path
 from greenroom.transport.messages import (
     Drained,
@@ -27,9 +25,11 @@ from greenroom.transport.messages import (
     HostState,
     HostStatus,
     Pardon,
+    Relaunch,
     Relay,
     Roster,
     SetHosts,
+    StartFailed,
     Terminated,
 )
 
@@ -66,11 +66,17 @@ class Group:
     restarts: Restarts
     is_wanted: bool
     was_stopped: bool = False  # since its latest start, even if it is wanted again
+    is_extra: bool = False  # the server has run without it, so its failures cannot stop that
+    is_asleep: bool = False  # with its model, whether or not it is wanted
     ordered: asyncio.Event = field(default_factory=asyncio.Event)
 
     @property
     def hosts(self) -> list[str]:
         return [child.name for child in self.children]
+
+    @property
+    def state_once_stopped(self) -> HostState:
+        return "standby" if not self.is_wanted else "asleep" if self.is_asleep else "starting"
 
 
 @dataclass(frozen=True)
@@ -106,7 +112,7 @@ class Supervisor:
         self._draining: asyncio.Task[None] | None = None
         self._loop = asyncio.get_running_loop()
         self._done: asyncio.Future[None] = self._loop.create_future()
-        (folder / DEPLOYMENT_FILE).write_bytes(msgspec.msgpack.encode(deployment))
+        self._launches = Launches(deployment, folder)
         self._links = Links(folder, SUPERVISOR, 0, self._receive, self._link_broke)
         self._shutdown = Shutdown(deployment, self._links.send, self._is_running)
         self._cluster = (
@@ -128,7 +134,7 @@ class Supervisor:
             )
             for host in hosts
         ]
-        return Group(children, restarts, is_wanted)
+        return Group(children, restarts, is_wanted, is_extra=not is_wanted)
 
     @property
     def is_draining(self) -> bool:
@@ -166,29 +172,30 @@ class Supervisor:
     async def _keep(self, group: Group) -> None:
         """Runs one restart group while it is wanted: when one of its hosts ends, all start again."""
         hosts, restarts, has_ever_started = group.hosts, group.restarts, False
-        is_extra = not group.is_wanted  # the server has run without it, so its failures cannot stop that
         while not self._done.done():
-            if not group.is_wanted:
+            if not group.is_wanted or group.is_asleep:
                 await self._pause(group, None)
                 continue
             failure = await self._run_group(group)
             if group.was_stopped:
-                is_extra = True
+                has_ever_started = True
                 continue
             # While the gateway drains, its streams may need a restarted engine in order to finish.
             is_needed = self._shutdown.is_finishing_requests and failure.had_started
             if self._done.done() or (self._draining and not is_needed):
                 break
-            if not (has_ever_started := has_ever_started or failure.had_started) and not is_extra:
+            if not (has_ever_started := has_ever_started or failure.had_started) and not group.is_extra:
                 raise SetupError(
                     failure.setup_error or f"{failure.problem} during start-up.\n{_START_UP_CURE}"
                 )
+            if launch := self._launches.of_host(hosts[0]):
+                self._tell_steward(launch, hosts, failure.setup_error or f"{failure.problem}.")
             restarts.count_failure(failure.had_started)
             problem, when = failure.problem, ""
             if restarts.are_used_up:
                 problem += f", and max_restarts ({self._limits.max_restarts}) is used up"
                 when = f" in {restarts.pause_s:g} s"
-                if not is_extra and not is_expendable(self._topology, hosts):
+                if not group.is_extra and not is_expendable(self._topology, hosts):
                     raise SetupError(f"{problem}.", failure.setup_error or "See the log above for the cause.")
             line = f"{problem}; restarting {' and '.join(hosts)}{when}. {failure.setup_error}"
             log.warning("%s", line.rstrip())
@@ -235,7 +242,7 @@ class Supervisor:
     def _end(self, group: Group, child: Child) -> HostProcess | None:
         self._kill(child, "belongs to a failed group")
         self._links.disconnect(child.name)
-        child.state = "standby" if not group.is_wanted else "starting" if group.was_stopped else "restarting"
+        child.state = group.state_once_stopped if group.was_stopped else "restarting"
         process, child.process = child.process, None
         return process
 
@@ -281,6 +288,8 @@ class Supervisor:
                     self._publish_roster()
             case SetHosts():
                 self._order(message)
+            case Relaunch():
+                self._relaunch(message)
             case Terminated():
                 self._loop.call_later(_SIGNAL_SKEW_S, self._restart_terminated, host, child.incarnation)
             case Pardon(scheduler, count):
@@ -306,12 +315,36 @@ class Supervisor:
             if group.is_wanted != order.running and named.intersection(group.hosts):
                 log.info("%s %s.", "Starting" if order.running else "Stopping", " and ".join(group.hosts))
                 group.is_wanted, group.was_stopped = order.running, group.was_stopped or not order.running
-                group.ordered.set()
-                for child in group.children:
-                    self._kill(child, "was stopped")
-                    if not child.process:
-                        child.state = "starting" if order.running else "standby"
+                group.is_extra |= not order.running
+                self._interrupt(group)
         self._publish_roster()
+
+    def _relaunch(self, order: Relaunch) -> None:
+        try:
+            hosts = self._launches.apply(order)
+        except SetupError as error:
+            self._tell_steward(order, list(self._children), str(error))
+            return
+        for group in self._groups:
+            if hosts.intersection(group.hosts):
+                group.is_asleep, group.was_stopped = order.is_asleep, True
+                group.restarts.forget()  # what failed on other weights, or while a trainer had the memory
+                self._interrupt(group)
+        self._publish_roster()
+
+    def _interrupt(self, group: Group) -> None:
+        group.ordered.set()
+        for child in group.children:
+            self._kill(child, "was stopped")
+            if not child.process:
+                child.state = group.state_once_stopped
+
+    def _tell_steward(self, launch: Relaunch, hosts: list[str], reason: str) -> None:
+        steward = automatic_name(launch.model, "steward")
+        if self._is_running(host := self._topology.actors[steward].host):
+            self._links.send(
+                host, steward, StartFailed(launch.generation, hosts, " ".join(reason.splitlines()))
+            )
 
     def _note_if_all_run(self) -> None:
         wanted = [host for group in self._groups if group.is_wanted for host in group.hosts]

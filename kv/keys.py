@@ -18,9 +18,10 @@ def identity_key(*identity: object) -> bytes:
     return blake3(msgspec.msgpack.encode(identity)).digest()
 
 
-def scope_key(model_key: BlockKey, tenant: str, salt: str) -> BlockKey:
+def scope_key(model_key: BlockKey, tenant: str, salt: str, adapter: str = "") -> BlockKey:
     """The parent of a sequence's first block. Nothing is shared between scopes."""
-    return blake3(msgspec.msgpack.encode((model_key, tenant, salt))).digest()
+    scope = (tenant, salt, adapter) if adapter else (tenant, salt)  # so that stored blocks keep their keys
+    return blake3(msgspec.msgpack.encode((model_key, *scope))).digest()
 
 
 def block_key(parent: BlockKey, token_ids: list[int]) -> BlockKey:

@@ -70,11 +70,21 @@ class BlockPool:
             has_excess = len(self._spare) > _SPARE_SHARE * self.num_blocks
             unused = self._spare if has_excess else self._cached or self._spare or self._retained
             block, _ = unused.popitem(last=False)
-            del self._block_of[key := self._key_of.pop(block)]
-            if self._on_evict:
-                self._on_evict(key)
+            self._evict(block)
         self._users[block] = 1
         return block
+
+    def forget_unused(self) -> None:
+        for unused in (self._cached, self._spare, self._retained):
+            for block in unused:
+                self._evict(block)
+            self._empty += unused
+            unused.clear()
+
+    def _evict(self, block: int) -> None:
+        del self._block_of[key := self._key_of.pop(block)]
+        if self._on_evict:
+            self._on_evict(key)
 
     def publish(self, block: int, key: BlockKey) -> None:
         """Makes a full block findable, unless another already holds the same content."""

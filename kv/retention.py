@@ -39,6 +39,10 @@ class Retention:
         if kept or released:
             self._retain(kept, released)
 
+    def end(self, tenant: str, session: Hashable) -> None:
+        if (own := self._tenants.get(tenant)) and session in own.sessions:
+            self._retain([], self._drop(own, session))
+
     def expire(self, now: float) -> None:
         if now < self._next_expiry:
             return

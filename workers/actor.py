@@ -116,8 +116,7 @@ class Worker(Actor):
             self.ready()
         elif self._model:  # which it is by the time that any peer knows of this actor
             self._crew.handle(message, self._model.ready.cache)
-            if self._part.experts:
-                self._part.experts.handle(message)
+            self._part.handle(message)
             self._serve(self._model, message)
             if self._owes_readiness:
                 self._announce(self._model.ready)

@@ -13,6 +13,7 @@ from greenroom.actors.router import blame
 from greenroom.actors.router.engine import IDLE, Engine
 from greenroom.actors.router.fleet import Fleet
 from greenroom.actors.router.fronts import Fronts
+from greenroom.actors.router.gate import Gate
 from greenroom.actors.router.index import BlockIndex
 from greenroom.actors.router.meter import Meter
 from greenroom.actors.router.placement import Placement, Plan
@@ -22,15 +23,20 @@ from greenroom.spec.options import Deployment
 from greenroom.transport.actor import Actor, PeerDown, PeerUp, Runtime
 from greenroom.transport.messages import (
     Action,
+    AdaptersHeld,
     AskEngines,
     AskLoad,
     Attach,
     BlockEvents,
+    ClearCache,
     ControlSequence,
+    Directive,
     Drain,
+    EndSession,
     EngineRows,
     EngineStats,
     EngineStatus,
+    Interrupt,
     Isolate,
     Isolated,
     Lost,
@@ -44,6 +50,8 @@ from greenroom.transport.messages import (
 )
 
 log = logging.getLogger(__name__)
+
+_MOST_UNTOLD = 16  # attempts of a sequence that is held by its client, and placed again at each resumption
 
 
 @dataclass(frozen=True)
@@ -72,6 +80,9 @@ class Router(Actor):
         self._timeout_s = topology.supervision.failover_timeout_s
         self._peers: set[str] = set()  # those that are up
         self._fleet = Fleet(topology.peers(runtime.name, "scheduler"), self._timeout_s, self.send)
+        steward = next(iter(topology.peers(runtime.name, "steward")), None)
+        self._gate = Gate(steward, model.worker.enable_lora, self._fleet, self.send)
+        self._has_nodes = bool(topology.nodes)
         self._index = BlockIndex(self.send)
         self._placement = Placement(model.routing, self._index)
         self._attempt_ids = itertools.count(secrets.randbits(62))
@@ -87,14 +98,23 @@ class Router(Actor):
             case Outputs() if engine := self._fleet.get(message.scheduler):
                 self._relay(engine, message)
             case Submit() if self._fronts.availability.cache:  # otherwise the tokenizer is about to fail it
-                route = self._routes[message.sequence_id] = Route(message, clock.now())
-                self._place_or_wait(route)
+                self._take(message)
             case ControlSequence(sequence_id, action) if sequence_id in self._routes:
                 self._control(self._routes[sequence_id], action)
+            case EndSession():  # its requests may have run anywhere
+                for each in self._fleet:
+                    self.send(each.status.scheduler, message)
             case BlockEvents():
                 self._index.apply(message)
             case EngineStatus():
-                self._fleet.join(message, clock.now())
+                self._gate.brief(self._fleet.join(message, clock.now()))
+                self._engines_changed()
+            case Directive():
+                self._follow(message)
+            case Interrupt():
+                self._interrupt(message)
+            case AdaptersHeld(scheduler) if engine := self._fleet.get(scheduler):
+                self._gate.heard(engine, message)
                 self._engines_changed()
             case Isolated(scheduler, attempt_id) if engine := self._fleet.get(scheduler):
                 if engine.trial and engine.trial.attempt_id == attempt_id:
@@ -106,7 +126,9 @@ class Router(Actor):
                 self._engines_changed()
             case AskEngines():
                 self._answer_operator(message)
-            case AskLoad() if self._planner and self._meter:
+            case AskLoad() if (
+                self._planner and self._meter and self._gate.is_open
+            ):  # or the load says nothing
                 self.send(self._planner, self._meter.report(self._fleet, clock.now()))
             case Steer(retired, pools):
                 self._steer(set(retired), pools)
@@ -132,15 +154,26 @@ class Router(Actor):
 
     # A sequence's way
 
+    def _take(self, submit: Submit) -> None:
+        if submit.scope.adapter and not self._gate.admit(submit.scope.adapter):
+            gone = "The adapter was unloaded or replaced as this request came in. Try again."
+            self.send(self._fronts.sender(submit), Lost(submit.sequence_id, 503, gone))
+        else:
+            route = self._routes[submit.sequence_id] = Route(submit, clock.now())
+            self._place_or_wait(route)
+
     def _place_or_wait(self, route: Route) -> None:
         route.attempt_id = next(self._attempt_ids)
         if not self._place(route):
-            self._unplaced[route] = None
-            self.post(WaitDeadline(route.submit.sequence_id, route.attempt_id), self._timeout_s)
+            self._wait(route)
             self._report([], IDLE)
 
+    def _wait(self, route: Route) -> None:
+        route.attempt_id, self._unplaced[route] = next(self._attempt_ids), None
+        self.post(WaitDeadline(route.submit.sequence_id, route.attempt_id), self._timeout_s)
+
     def _place(self, route: Route) -> bool:
-        if not (engines := self._fleet.able(route, but=self._trials.values())):
+        if not self._gate.lets_run(route) or not (engines := self._fleet.able(route, self._trials.values())):
             return False
         if blame.is_suspect(route) and not route.is_held:
             engine = min(engines, key=lambda engine: len(engine.routes))
@@ -166,8 +199,9 @@ class Router(Actor):
             self._tally["disaggregated"] += 1
         cache, lender = engine.status.cache, plan.lender.status.name if plan.lender else None
         name, is_apart = engine.status.name, plan.is_disaggregated
-        placed = Placed(name, cache.numerics, cache.weights_key, lender, is_apart, ago_s=0.0)
-        route.untold.append((clock.now(), placed))
+        version = self._gate.directive.edition.weight_version
+        placed = Placed(name, cache.numerics, cache.weights_key, lender, is_apart, 0.0, version)
+        route.untold = [*route.untold[-_MOST_UNTOLD:], (clock.now(), placed)]
         self.send(engine.scheduler, route.attempt(plan.source, cache.max_model_len))
         if route.is_held:
             self._control(route, "hold")
@@ -243,6 +277,8 @@ class Router(Actor):
             del self._unplaced[route]
             self._report([], IDLE)
         self._detach(route)
+        if self._gate.let_go(route):
+            self._gate.report(self._routes.values())
 
     def _detach(self, route: Route) -> None:
         self._settle(route)
@@ -300,7 +336,8 @@ class Router(Actor):
 
     def _end_wait(self, route: Route, attempt_id: int) -> None:
         if route in self._unplaced and route.attempt_id == attempt_id:
-            if any(engine.suits(route) for engine in self._fleet):  # it only waits for a trial to end
+            # It may only be waiting for a pause or a trial to end.
+            if not self._gate.is_open or any(engine.suits(route) for engine in self._fleet):
                 self.post(WaitDeadline(route.submit.sequence_id, attempt_id), max(1.0, self._timeout_s))
             else:
                 self._lose(route, 503, f"No engine could take this request within {self._timeout_s:g} s.")
@@ -309,11 +346,64 @@ class Router(Actor):
         self._forget(route)
         self.send(self._fronts.sender(route.submit), Lost(route.submit.sequence_id, status, message))
 
+    # What the steward orders
+
+    def _follow(self, directive: Directive) -> None:
+        if directive.edition.generation != self._gate.directive.edition.generation:
+            for route in self._routes.values():
+                route.model_key = None  # it goes on with the new weights, and says from which token
+        self._gate.follow(directive)
+        self._fleet.follow(directive, pins=not self._has_nodes)
+        if directive.flow == "keep":
+            self._recall()
+        self._engines_changed()
+
+    def _recall(self) -> None:
+        """Takes every sequence back, to be placed again as after a crash, but with nothing to blame."""
+        for route in self._routes.values():
+            if route.scheduler:
+                self.send(route.scheduler, ControlSequence(route.attempt_id, "abort"))
+        placed = [route for route in self._routes.values() if route not in self._unplaced]
+        trials, self._trials = self._trials, {}
+        for engine in trials.values():
+            engine.trial = None
+            self.send(engine.scheduler, Isolate(None))
+        for route in placed:
+            self._detach(route)
+            self._wait(route)
+        self._unplaced = dict.fromkeys(self._routes.values())  # in their order of arrival
+
+    def _interrupt(self, order: Interrupt) -> None:
+        if order.aborts:
+            self._recall()
+            for route in list(self._routes.values()):
+                self._cut_off(route)
+        if order.reset:
+            if order.reset.of_running:
+                self._recall()
+            for engine in self._fleet:
+                if engine.is_up:
+                    self.send(engine.scheduler, ClearCache())
+            self._place_waiting()
+
+    def _cut_off(self, route: Route) -> None:
+        """An answer ends with what it has. A prompt that is only half scored or cached is of no use."""
+        submit = route.submit
+        if route.scores_prompt or not submit.max_tokens:
+            self._lose(route, 503, "The server was paused before this request finished.")
+            return
+        self._forget(route)
+        last = Output(submit.sequence_id, len(route.generated), [], "abort")
+        if submit.tokenizer:
+            self.send(submit.tokenizer, Outputs([last], IDLE))
+        else:
+            self._report([last], IDLE)
+
     # When engines come and go
 
     def _engines_changed(self) -> None:
         self._fleet.recount()
-        self._fronts.announce(self._fleet.availability())
+        self._fronts.announce(self._fleet.availability(self._gate.directive.edition))
         self._follow_blocks(e for e in self._fleet if not self._index.follows(e.status))
         self._place_waiting()
         for engine in self._fleet:
@@ -321,6 +411,7 @@ class Router(Actor):
             if engine.is_up and (count := self._pardons.pop(engine.scheduler, 0)):
                 self.send(engine.scheduler, Pardon(engine.scheduler, count))
         self._report([], IDLE)
+        self._gate.report(self._routes.values())
 
     def _steer(self, retired: set[str], pools: list[PoolRow]) -> None:
         self._pools = pools

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from greenroom.actors.router.route import Route
-from greenroom.transport.messages import EngineRow, EngineState, EngineStats, EngineStatus
+from greenroom.transport.messages import AdaptersHeld, EngineRow, EngineState, EngineStats, EngineStatus
 
 IDLE = EngineStats(0, 0, 0.0)
 
@@ -14,6 +14,7 @@ class Engine:
     status: EngineStatus
     down_since: float | None = None
     is_refused: bool = False
+    is_current: bool = True  # its weights are those to be served, and not the last or the next
     is_draining: bool = False  # by an operator's order, which outlasts a restart
     is_retired: bool = False  # by the planner's
     is_let_go: bool = False  # it is leaving, and has been told that nothing needs it
@@ -21,6 +22,8 @@ class Engine:
     routes: dict[int, Route] = field(default_factory=dict)  # by attempt
     trial: Route | None = None  # the suspect for which it is kept clear
     num_placed: int = 0
+    adapters: set[str] = field(default_factory=set)  # that it holds, and has not been told to drop
+    adapters_held: AdaptersHeld | None = None
 
     # Prompts that it has yet to compute or receive, its own or for another engine.
     backlog_tokens: int = 0
@@ -40,11 +43,11 @@ class Engine:
     @property
     def is_serving(self) -> bool:
         is_resting = self.is_draining or self.is_retired or self.status.is_leaving
-        return self.is_up and not (self.is_refused or is_resting)
+        return self.is_up and self.is_current and not (self.is_refused or is_resting)
 
     @property
     def state(self) -> EngineState:
-        if not self.is_up:
+        if not (self.is_up and self.is_current):
             return "standby" if self.is_retired else "down"
         if self.is_refused:
             return "refused"
@@ -63,7 +66,8 @@ class Engine:
         """Whether it could give its next token, at least."""
         tokens = min(len(route.generated) + 1, route.submit.max_tokens)
         is_alike = route.model_key in (None, self.status.cache.model_key)
-        return self.is_serving and is_alike and self.has_context(route, tokens)
+        has_adapter = not (adapter := route.submit.scope.adapter) or adapter in self.adapters
+        return self.is_serving and is_alike and has_adapter and self.has_context(route, tokens)
 
     def has_context(self, route: Route, answer_tokens: int) -> bool:
         return len(route.submit.token_ids) + answer_tokens <= self.status.cache.max_model_len
@@ -90,7 +94,7 @@ class Engine:
 
     def went_down(self, now: float) -> None:
         self.down_since, self.stats, self.routes, self.trial = now, IDLE, {}, None
-        self.is_let_go = False
+        self.is_let_go, self.adapters, self.adapters_held = False, set(), None
         for route in list(self._promises):
             self.settle(route)
 

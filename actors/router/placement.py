@@ -7,6 +7,8 @@ import itertools
 from collections import OrderedDict
 from dataclasses import dataclass
 
+from msgspec.structs import astuple
+
 from greenroom.actors.router.engine import Engine
 from greenroom.actors.router.index import BlockIndex
 from greenroom.actors.router.route import Route
@@ -66,7 +68,7 @@ class Placement:
         tokens, cache = route.token_ids, engines[0].status.cache
         size, hints = cache.block_size, []
         if any(engine.status.lends for engine in engines) and not route.scores_prompt:
-            root = scope_key(cache.model_key, route.submit.scope.tenant, route.submit.scope.salt)
+            root = scope_key(cache.model_key, *astuple(route.submit.scope))
             hints = [key[:HINT_BYTES] for key in chain(root, tokens[:-1], size)]
         speeds = [engine.stats.token_s for engine in engines if engine.stats.token_s]
         # One that is yet to be measured is taken to be the quickest, or it might never be tried.

@@ -15,6 +15,7 @@ class Route:
     num_scored: int = 0
     model_key: bytes | None = None  # of the engine that began its answer. No other could go on exactly
     is_held: bool = False
+    has_begun: bool = False  # some engine has had it
 
     scheduler: str | None = None  # of the engine that has it
     attempt_id: int = 0  # that engine's name for it, so that an earlier attempt's output is never taken
@@ -41,7 +42,7 @@ class Route:
         return self.submit.sampling.prompt_logprobs is not None and not self.generated
 
     def attempt(self, source: Source | None, context: int) -> Submit:
-        self.resumed_at = len(self.generated)
+        self.resumed_at, self.has_begun = len(self.generated), True
         return replace(
             self.submit,
             max_tokens=min(self.submit.max_tokens, context - len(self.submit.token_ids)),

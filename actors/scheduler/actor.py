@@ -4,6 +4,7 @@ from collections import deque
 from functools import partial
 from typing import NamedTuple
 
+from greenroom.actors.scheduler.adapters import HeldAdapters
 from greenroom.actors.scheduler.draft_sources import DrafterSource, HeadSource
 from greenroom.actors.scheduler.grammars import Grammars
 from greenroom.actors.scheduler.loans import LoanMessage, Loans
@@ -18,13 +19,17 @@ from greenroom.kv.feed import BlockFeed
 from greenroom.spec.options import Deployment
 from greenroom.transport.actor import Actor, PeerDown, PeerUp, Runtime
 from greenroom.transport.messages import (
+    AdaptersHeld,
     Borrow,
+    ClearCache,
     ControlSequence,
     DrafterReady,
     Drafts,
     Drain,
     EndLoan,
+    EndSession,
     GrammarCompiled,
+    HoldAdapters,
     Isolate,
     ListBlocks,
     OpenTiers,
@@ -64,6 +69,7 @@ class SchedulerActor(Actor):
         self._lends = topology.has_other_engines(topology.actors[runtime.name].model)
         self._lease_s = topology.supervision.lease_s
         self._membership = Membership(runtime, deployment)
+        self._adapters = HeldAdapters(runtime.name, topology.ranks_of(runtime.name), self._router, self.send)
         self._model = model
         self._events = EventLog(model.kv_events, model.batch.block_size) if model.kv_events else None
         self._scheduler: Scheduler | None = None
@@ -178,11 +184,26 @@ class SchedulerActor(Actor):
             case ControlSequence():
                 scheduler.control(message.sequence_id, message.action)
                 self._wake()
+            case EndSession(scope, key):
+                scheduler.cache.end_session(scope, key)
+                if scheduler.tiers:  # by this way, it cannot overtake the session's last offer
+                    scheduler.tiers.link.tell_offloader(message)
             case Wake():
                 self._waking = False
                 self._advance(scheduler)
             case Isolate(sequence_id):
                 self._isolate(scheduler, sequence_id)
+                self._wake()
+            case HoldAdapters():
+                self._adapters.order(message)
+                scheduler.abort_all(self._adapters.ids)  # such as a loan whose borrower is yet to end it
+                self._wake()
+            case AdaptersHeld():
+                self._adapters.hear(message)
+            case Borrow(borrower, loan, scope=scope) if scope.adapter not in self._adapters.ids:
+                self.send(borrower, EndLoan(loan))
+            case ClearCache():
+                scheduler.pool.forget_unused()
                 self._wake()
             case ListBlocks():
                 scheduler.cache.follow(BlockFeed(self.runtime.name, partial(self.send, self._router)))

@@ -9,6 +9,8 @@ a prompt's first chunks travel while its later ones are computed.
 import logging
 from dataclasses import dataclass, field
 
+from msgspec.structs import astuple
+
 from greenroom.actors.scheduler.scheduler import Scheduler
 from greenroom.actors.scheduler.transfers import LoanLink, Slots
 from greenroom.kv.keys import BlockKey, chain, scope_key, tail_keys
@@ -82,7 +84,7 @@ class Lender:
         if ask.model_key != self._cache.model_key:
             self._link.send(ask.borrower, EndLoan(ask.loan))
             return
-        root = scope_key(self._cache.model_key, ask.scope.tenant, ask.scope.salt)
+        root = scope_key(self._cache.model_key, *astuple(ask.scope))
         keys = chain(root, ask.token_ids[:-1], self._cache.block_size)
         keys += tail_keys(keys, self._cache.tails)
         loan = Loan(ask.loan, ask.borrower, keys, min(ask.chunk, self._chunk), ask.first)

@@ -31,6 +31,7 @@ class Membership:
         self._router = deployment.topology.peer(runtime.name, "router")
         self._name, self._spec = deployment.topology.engine_of(runtime.name)
         self._max_sequences = deployment.model_of(runtime.name).batch.max_num_seqs
+        self._generation = deployment.model_of(runtime.name).generation
         self._status: EngineStatus | None = None
         self._router_is_up = False
         self._is_leaving = self._has_left = False
@@ -46,6 +47,7 @@ class Membership:
         self._status = EngineStatus(
             self._runtime.name, self._name, role, link_cost_s, cache, self._max_sequences, lends, offloader
         )
+        self._status = replace(self._status, generation=self._generation)
         self._announce()
 
     def handle(self, message: object) -> None:

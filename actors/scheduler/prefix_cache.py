@@ -8,7 +8,7 @@ from greenroom.kv.pool import BlockPool
 from greenroom.kv.retention import Retention
 from greenroom.spec import clock
 from greenroom.spec.options import SessionOptions
-from greenroom.transport.messages import CacheInfo
+from greenroom.transport.messages import CacheInfo, Scope
 
 
 class PrefixCache:
@@ -92,6 +92,9 @@ class PrefixCache:
             for end in {sequence.num_published, min(sequence.num_published, self.prompt_mark(sequence))}:
                 chain = list(dict.fromkeys([*chain, *self.tail_keys(sequence, end)]))
             self._retention.keep(sequence.scope.tenant, (sequence.scope.salt, session.key), chain, until)
+
+    def end_session(self, scope: Scope, key: str) -> None:
+        self._retention.end(scope.tenant, (scope.salt, key))
 
     def expire_sessions(self) -> None:
         self._retention.expire(clock.now())

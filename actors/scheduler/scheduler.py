@@ -3,11 +3,11 @@
 import itertools
 from bisect import insort
 from collections import defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from greenroom.actors.scheduler.borrower import Borrower
 from greenroom.actors.scheduler.outputs import take_rows
@@ -137,7 +137,7 @@ class Scheduler:
             max_tokens=new.max_tokens,
             order=(new.priority, next(self._arrivals)),
             scope=new.scope,
-            scope_key=scope_key(self._info.model_key, new.scope.tenant, new.scope.salt),
+            scope_key=scope_key(self._info.model_key, *astuple(new.scope)),
             arrived_at=clock.now(),
             grammar=grammar,
             trace=new.trace,
@@ -176,9 +176,10 @@ class Scheduler:
         for other in self._sequences:
             (self.release if sequence_id in (None, other) else self.hold)(other, "trial")
 
-    def abort_all(self) -> None:
-        for sequence_id in list(self._sequences):
-            self.control(sequence_id, "abort")
+    def abort_all(self, but_with_adapters: Container[str] = ()) -> None:
+        for sequence in list(self._sequences.values()):
+            if sequence.scope.adapter not in but_with_adapters:
+                self.control(sequence.id, "abort")
 
     def schedule(self, drafts: Mapping[int, list[int]] | None = None) -> Step | None:
         """Goes through running and waiting sequences in one order, giving each what it can.
@@ -368,9 +369,8 @@ class Scheduler:
         assert slot is not None
         if not sequence.is_seated:
             sequence.is_seated, tokens = True, list(sequence.tokens)
-            step.admissions.append(
-                Admission(slot, tokens, sequence.prompt_length, sequence.sampling, sequence.grammar)
-            )
+            asked = sequence.sampling, sequence.grammar, sequence.scope.adapter
+            step.admissions.append(Admission(slot, tokens, sequence.prompt_length, *asked))
         if count > 1 or start < sequence.prompt_length:
             self.tally["computed_tokens"] += count
         self._advance_to(sequence, start + count)

@@ -13,6 +13,7 @@ from greenroom.transport.messages.base import Message, Record
 from greenroom.transport.messages.engine import CacheInfo
 
 FIRST_VERSION = "default"  # as in vLLM and SGLang
+SLEEP_TAGS = ("weights", "kv_cache")  # vLLM wakes these apart. Here the engines start with the last
 
 PauseMode = Literal["abort", "wait", "keep"]
 Activity = Literal["serving", "paused", "asleep", "loading"]
@@ -24,6 +25,9 @@ class Edition(Record, frozen=True):
     """What a model serves, as its gateways know it."""
 
     weight_version: str = FIRST_VERSION
+    generation: int = (
+        0  # engines of any other are given nothing. A version's name may be used twice, but not this
+    )
     adapters: dict[str, str] = {}  # the id of each one's content, by its name
     activity: Activity = "serving"
     revision: int = 0  # grows with each change that was ordered
@@ -51,8 +55,6 @@ class WakeUp(Record, frozen=True, tag=True):
 
 
 class ResetCache(Record, frozen=True, tag=True):
-    """Also the steward's order to the router."""
-
     of_running: bool  # their blocks too, which they then compute again
 
 
@@ -146,10 +148,11 @@ class Directive(Message, frozen=True):
 
     number: int
     edition: Edition
-    generation: int  # engines of any other are given nothing
     flow: Flow
     adapter_folders: dict[str, str] = {}  # by id: what every engine is to hold
-    cache: CacheInfo | None = None  # the generation's, once an engine has served it
+    retiring: list[str] = []  # of those, the ones that no new sequence may use
+    cache: CacheInfo | None = None  # it stands in until an engine is up
+    weights_key: bytes = b""  # the generation's, once an engine has served it
 
 
 class Interrupt(Message, frozen=True):

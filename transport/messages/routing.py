@@ -21,6 +21,7 @@ class EngineStatus(Message, frozen=True):
     lends: bool = False  # and borrows
     offloader: str | None = None
     is_leaving: bool = False
+    generation: int = 0  # of its weights
 
 
 class EngineRefused(Message, frozen=True):

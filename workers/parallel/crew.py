@@ -9,7 +9,15 @@ from msgspec.structs import replace
 from greenroom.spec.errors import SetupError
 from greenroom.spec.options import Deployment
 from greenroom.transport.actor import PeerDown, Runtime
-from greenroom.transport.messages import CacheInfo, Meet, MoveBlocks, RankLoaded, Step, StepResult
+from greenroom.transport.messages import (
+    CacheInfo,
+    HoldAdapters,
+    Meet,
+    MoveBlocks,
+    RankLoaded,
+    Step,
+    StepResult,
+)
 from greenroom.workers.parallel.part import Part
 
 log = logging.getLogger(__name__)
@@ -40,7 +48,7 @@ class Crew:
     def handle(self, message: object, cache: CacheInfo) -> None:
         """Sees each of the worker's messages first."""
         match message:
-            case Step() | StepResult() | MoveBlocks():
+            case Step() | StepResult() | MoveBlocks() | HoldAdapters():
                 self._tell(message)
             case RankLoaded(rank, terms=terms) if not self._is_whole:
                 if terms != (own := self._part.terms(cache)):

@@ -9,6 +9,7 @@ from greenroom.spec.options import Deployment, likely_device
 from greenroom.transport.actor import Runtime
 from greenroom.transport.messages import CacheInfo
 from greenroom.transport.windows.tcp_server import resolve
+from greenroom.workers.adapter_keeper import AdapterKeeper
 from greenroom.workers.experts.caller import ExpertCaller
 from greenroom.workers.experts.ops import calling_experts
 from greenroom.workers.parallel.moves import SharedMover
@@ -40,6 +41,7 @@ class Part:
         self.share = self._options.share
         self.has_peers = self.share.layout.num_ranks > 1
         self.experts = None if self.share.has_experts else ExpertCaller(runtime, deployment, self._patience)
+        self._adapters = AdapterKeeper(runtime, deployment)
 
     def start(self) -> CacheInfo:
         model = self._model
@@ -56,7 +58,14 @@ class Part:
             self.runner.run_spans = self._patience.waiting()(self.runner.run_spans)
         if self.experts:
             self.experts.weights_key = cache.weights_key
+        self._adapters.start(self.runner.adapters)
         return cache
+
+    def handle(self, message: object) -> None:
+        """Sees each of its actor's messages."""
+        self._adapters.handle(message)
+        if self.experts:
+            self.experts.handle(message)
 
     def _wrap(self, model: Forward) -> Forward:
         if self.has_peers:

@@ -42,8 +42,7 @@ class Rank(Actor):
         return Loaded(news, mover if isinstance(mover, SharedMover) else None)
 
     def handle(self, message: object) -> None:
-        if self._part.experts:
-            self._part.experts.handle(message)
+        self._part.handle(message)
         loaded = self._loaded
         match message:
             case Loaded():

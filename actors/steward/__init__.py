@@ -1,0 +1,1 @@
+"""The steward: pauses a model, puts it to sleep, and changes its weights and adapters."""
