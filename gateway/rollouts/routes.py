@@ -19,15 +19,14 @@ _UNPACKED = "Packed broadcasts are not supported. Send the tensors one by one."
 
 def rollout_routes(deployment: Deployment, stewards: Stewards) -> list[Route]:
     with_lora = [stewards.by_key[key] for key, model in deployment.models.items() if model.worker.enable_lora]
-    return _Handlers(stewards, with_lora, set()).routes()
+    return _Handlers(stewards, with_lora, deployment.topology.conducting.names).routes()
 
 
 class _Handlers:
-    def __init__(self, stewards: Stewards, with_lora: list[Model], other_names: set[str]) -> None:
-        """`other_names` are those that a request's `model` may have, and no model does."""
+    def __init__(self, stewards: Stewards, with_lora: list[Model], virtual_names: list[str]) -> None:
         self._stewards = stewards
         self._with_lora = with_lora
-        self._other_names = other_names
+        self._virtual_names = virtual_names
 
     def routes(self) -> list[Route]:
         posts = (
@@ -162,7 +161,7 @@ class _Handlers:
             for each in models
             for name in (*each.names, *(() if each is model else each.edition.adapters))
         ]
-        if body.lora_name in (*taken, *self._other_names):
+        if body.lora_name in (*taken, *self._virtual_names):
             raise RequestError(f"{body.lora_name!r} is already the name of a model.", "lora_name")
         await self._stewards.ask(
             model, messages.LoadAdapter(body.lora_name, body.lora_path, body.load_inplace)
