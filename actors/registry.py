@@ -19,6 +19,8 @@ ACTOR_CLASSES = {
     "experts": "greenroom.workers.experts.actor:ExpertWorker",
     "planner": "greenroom.actors.planner.actor:Planner",
     "balancer": "greenroom.actors.balancer.actor:Balancer",
+    "steward": "greenroom.actors.steward.actor:Steward",
+    "receiver": "greenroom.workers.broadcast.receiver:Receiver",
     "toolbox": "greenroom.actors.toolbox.actor:ToolboxActor",
 }
 # These take the place of their kinds where the model is an encoder.

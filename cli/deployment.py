@@ -79,6 +79,9 @@ class DeploymentPlan:
             _check_drafters(topology, name, model, self._node)
             if model.tiers.any and not topology.serving(name, "offloader"):
                 topology = topology.with_offloader(name, self._node)
+            is_run_here = model.checkpoint.task == "generate" and topology.on_node(self._node, name, "router")
+            if is_run_here and ((has_admin := bool(self._access.admin_key)) or model.worker.enable_lora):
+                topology = topology.with_steward(name, receives=has_admin and not topology.nodes)
         check_tasks(topology, self._node, models)
         workers = share_out(topology, models, self._node, layouts)
         drafters = (name for name in workers if topology.actors[name].kind == "drafter")

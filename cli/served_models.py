@@ -18,6 +18,7 @@ from greenroom.cli.kv_flags import (
     session_options,
     tier_options,
 )
+from greenroom.cli.lora_flags import LORA_FLAGS, add_lora_arguments, lora_modules, named_adapters, with_lora
 from greenroom.cli.parallel_flags import PARALLEL_FLAGS, add_parallel_arguments
 from greenroom.cli.routing_flags import HANDOFF_FLAGS, add_routing_arguments, routing_options
 from greenroom.spec.block_layout import PAGE_TOKENS
@@ -47,8 +48,14 @@ _FOR_GENERATION = (
     *KV_FLAGS,
     *HANDOFF_FLAGS,
     *PARALLEL_FLAGS,
+    *LORA_FLAGS,
 )
-_LISTS = ("api_key", "served_model_name", "allowed_origins")  # the flags that take several words
+_LISTS = (
+    "api_key",
+    "served_model_name",
+    "lora_modules",
+    "allowed_origins",
+)  # the flags that take several words
 
 
 def add_served_model_arguments(parser: argparse.ArgumentParser) -> None:
@@ -85,6 +92,7 @@ def add_served_model_arguments(parser: argparse.ArgumentParser) -> None:
     add_kv_arguments(parser)
     add_routing_arguments(parser)
     add_parallel_arguments(parser)
+    add_lora_arguments(parser)
 
 
 class _TableParser(argparse.ArgumentParser):
@@ -110,6 +118,12 @@ class _TableParser(argparse.ArgumentParser):
                 words.append(f"--{flag}" if value else f"--no-{flag}")
             elif key == "served_model_name" and isinstance(value, list):
                 words += [f"--{flag}", *map(str, value)]
+            elif key == "lora_modules" and isinstance(value, list):
+                modules = [str(each).partition("=") for each in value]
+                words += [
+                    f"--{flag}",
+                    *(f"{name}{sign}{at and _beside(folder, at)}" for name, sign, at in modules),
+                ]
             elif key != "path":
                 if isinstance(value, bool | list | dict):
                     raise SetupError(f"`{key}` must be a string or a number.", "Correct that key.")
@@ -168,6 +182,7 @@ def table_flags(topology: Topology, file: str) -> dict[str, argparse.Namespace]:
 
 def _check_names(models: dict[str, argparse.Namespace]) -> None:
     names = [name for flags in models.values() for name in set(flags.served_model_name)]
+    names += [name for flags in models.values() for name, _ in lora_modules(flags)]
     if twice := next((name for name in names if names.count(name) > 1), None):
         raise SetupError(f"Two models are both named {twice!r}.", "Change one's served_model_name.")
 
@@ -195,9 +210,10 @@ def served_model(flags: argparse.Namespace, for_generation: str | None) -> Serve
         speculative=flags.speculative,
         draft=draft_options(flags, checkpoint),
         batch=BatchOptions(**{name: getattr(flags, name) for name in BatchOptions.__struct_fields__}),
-        worker=worker_options(flags),
+        worker=with_lora(worker_options(flags), flags),
         tiers=tier_options(flags),
         sessions=session_options(flags),
         kv_events=event_options(flags),
         routing=routing_options(flags),
+        adapters=named_adapters(flags),
     )

@@ -22,6 +22,8 @@ from greenroom.gateway.questions import Questions
 from greenroom.gateway.records.recording import Recording
 from greenroom.gateway.records.routes import Records
 from greenroom.gateway.responses.toolbox_link import ToolboxLink
+from greenroom.gateway.rollouts.routes import rollout_routes
+from greenroom.gateway.rollouts.stewards import Stewards
 from greenroom.gateway.scrapes import Scrapes
 from greenroom.gateway.server import Server
 from greenroom.gateway.service import Service
@@ -45,6 +47,7 @@ from greenroom.transport.messages import (
     Progress,
     RecordKept,
     Roster,
+    StewardAnswer,
     Subcall,
     TierReport,
     ToolList,
@@ -102,6 +105,7 @@ class Gateway(Actor):
         routes += [*self._operations.routes(), *engines.routes(), *experts.routes()]
         routes += Records(recording, service).routes()
         routes += Console(self._operations, engines, scrapes, recording).routes()
+        routes += rollout_routes(deployment, Stewards(self._models, self._questions, peers, self._operations))
         self._server = Server([*routes, openapi_route(routes)], access, deployment.telemetry)
         self._draining = False
         self._opening: asyncio.Task[None] | None = None
@@ -129,6 +133,8 @@ class Gateway(Actor):
             case ModelStatus():
                 self._set_status(message)
             case EngineRows() | ExpertRows() | GatewayAnswer() | ToolList() | ToolResult() | FoundRecords():
+                self._questions.deliver(message)
+            case StewardAnswer():
                 self._questions.deliver(message)
             case RecordKept():
                 self._recording.handle(message)
