@@ -66,9 +66,8 @@ class McpLoop:
         most = min(source.server.max_calls_per_response for source in sources)
         most = most if body.max_tool_calls is None else min(most, body.max_tool_calls)
         to_list = [source for source in sources if source.error or source.label not in listed]
-        reply = McpReply(
-            body, self._tools, keep, Exchange(self._model, call.tenant, self._first), to_list, most
-        )
+        unsent = Exchange(self._model, call.tenant, self._first)
+        reply = McpReply(body, self._tools, keep, unsent, to_list, most)
         with contextlib.suppress(ConnectionError):
             try:
                 await self._run_approved(reply, approved)
@@ -119,7 +118,7 @@ class McpLoop:
             except RequestError as error:
                 if error.param != "tool_choice" or not self._call.is_under_way:
                     raise
-                await self._generate(reply, inquiry, may_call=False)  # the model has no "auto"
+                await self._generate(reply, inquiry, may_call=False)  # --no-enable-auto-tool-choice
             if reply.shortfall or not reply.open_calls:
                 return reply.shortfall
             self._call.is_under_way, inquiry = True, None

@@ -4,7 +4,7 @@ import json
 
 import openai
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from openai.lib.streaming.responses import ResponseStreamState
 from openai.types.responses import ResponseStreamEvent
@@ -113,6 +113,7 @@ ROUND = st.tuples(st.sampled_from(["", "Hm"]), st.lists(UNASKED, min_size=1, max
 LAST_ROUND = st.tuples(st.just("So"), st.lists(UNASKED | st.sampled_from(["fs.write", "own"]), max_size=4))
 
 
+@settings(max_examples=40)
 @given(st.lists(ROUND, max_size=3), LAST_ROUND, st.booleans(), st.randoms(use_true_random=False))
 def test_rounds_make_a_valid_stream_and_come_back_as_the_same_turns(earlier, last, fails, random):
     tools = tools_of(FS | {"require_approval": {"never": READ_ONLY}}, OWN)

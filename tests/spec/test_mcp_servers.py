@@ -61,14 +61,14 @@ def test_only_the_toolboxs_pod_gets_the_secret(load, tmp_path, monkeypatch):
     words = [
         "topology",
         "export",
-        "org/model",
+        tmp_path / "topology.toml", "org/model",
         "--kubernetes",
         "--image",
         "greenroom:1",
         "--extra-gateways",
         "1",
     ]
-    command = [sys.executable, "-P", "-m", "greenroom.cli", *words, "--topology", tmp_path / "topology.toml"]
+    command = [sys.executable, "-P", "-m", "greenroom.cli", *words]
     text = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
     holders = [
         (manifest["metadata"]["name"], variable["valueFrom"]["secretKeyRef"]["key"])
