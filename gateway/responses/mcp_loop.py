@@ -18,7 +18,7 @@ from greenroom.gateway.responses.mcp_replies import McpReply, OpenCall
 from greenroom.gateway.responses.mcp_tools import McpSource
 from greenroom.gateway.responses.replies import OUT_OF_TOKENS
 from greenroom.gateway.responses.requests import ResponseBody
-from greenroom.gateway.responses.tools import Toolbox
+from greenroom.gateway.responses.tools import ToolSet
 from greenroom.gateway.responses.translate import chat_body, chat_messages
 from greenroom.gateway.route import Call
 from greenroom.gateway.service import STREAM_HEADERS, Service, finish, write_whole
@@ -37,7 +37,7 @@ class McpLoop:
         service: Service,
         call: Call,
         model: Model,
-        tools: Toolbox,
+        tools: ToolSet,
         conversation: list[ChatMessage],
         request: Generate,
     ) -> None:
@@ -148,12 +148,13 @@ class McpLoop:
             request = replace(request, request_id=f"{first.request_id}.{self._num_rounds + 1}", outline=None)
         else:
             request = replace(request, request_id=first.request_id, outline=first.outline)
-        if self._call.is_under_way:  # results have taken some of the room that the client counted on
+        if self._call.is_under_way and body.max_output_tokens:
+            # Results have taken some of the room that the client counted on, which must not be an error.
             request = replace(request, max_tokens=None, default_max_tokens=self._tokens_left(reply))
         return request
 
     def _tokens_left(self, reply: McpReply) -> int | None:
-        most = self._first.max_tokens or self._first.default_max_tokens
+        most = self._body.max_output_tokens
         return None if most is None else max(0, most - reply.num_generated)
 
     async def _run_calls(self, reply: McpReply) -> None:

@@ -10,7 +10,7 @@ from greenroom.gateway.responses.mcp_history import APPROVAL_PREFIX, CALL_PREFIX
 from greenroom.gateway.responses.mcp_tools import McpSource
 from greenroom.gateway.responses.replies import ResponseReply
 from greenroom.gateway.responses.requests import ResponseBody
-from greenroom.gateway.responses.tools import Toolbox
+from greenroom.gateway.responses.tools import ToolSet
 from greenroom.spec.errors import RequestError
 from greenroom.transport.messages import ToolResult
 
@@ -28,7 +28,7 @@ class McpReply(ResponseReply):
     def __init__(
         self,
         body: ResponseBody,
-        tools: Toolbox,
+        tools: ToolSet,
         keep: Callable[[Json], None],
         unsent: Exchange,
         to_list: Iterable[McpSource],

@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 from greenroom.gateway.responses.requests import CallItem, McpUse, MessageItem, ReasoningItem, ResponseBody
-from greenroom.gateway.responses.tools import Toolbox
+from greenroom.gateway.responses.tools import ToolSet
 from greenroom.gateway.responses.translate import input_items, placed_messages
 from greenroom.gateway.sessions.changes import Names
 
@@ -12,7 +12,7 @@ class ResponseNames(Names):
     effort: ClassVar = "reasoning.effort"
     verbosity: ClassVar = "text.verbosity"
 
-    def __init__(self, body: ResponseBody, num_earlier: int, tools: Toolbox) -> None:
+    def __init__(self, body: ResponseBody, num_earlier: int, tools: ToolSet) -> None:
         """`num_earlier` messages come from `previous_response_id`."""
         super().__init__(body.chat_template_kwargs)
         self._input = body.input

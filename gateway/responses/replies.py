@@ -11,7 +11,7 @@ from greenroom.gateway.errors import Json, renamed
 from greenroom.gateway.exchange import Exchange
 from greenroom.gateway.responses.mcp_history import new_round_mark
 from greenroom.gateway.responses.requests import ResponseBody
-from greenroom.gateway.responses.tools import Toolbox, custom_input
+from greenroom.gateway.responses.tools import ToolSet, custom_input
 from greenroom.gateway.responses.translate import FIELD_NAMES
 from greenroom.spec.errors import RequestError
 from greenroom.transport.messages import Delta, ScoredToken
@@ -24,7 +24,7 @@ def _scored(token: ScoredToken) -> Json:
     return {"token": text, "logprob": token.logprob, "bytes": list(token.piece)}
 
 
-def _settings(body: ResponseBody, tools: Toolbox, exchange: Exchange) -> Json:
+def _settings(body: ResponseBody, tools: ToolSet, exchange: Exchange) -> Json:
     """What a response repeats of its request."""
     sampling = exchange.request.sampling
     return {
@@ -50,7 +50,7 @@ def _settings(body: ResponseBody, tools: Toolbox, exchange: Exchange) -> Json:
 
 class ResponseReply(BlockReply):
     def __init__(
-        self, body: ResponseBody, tools: Toolbox, keep: Callable[[Json], None], exchange: Exchange
+        self, body: ResponseBody, tools: ToolSet, keep: Callable[[Json], None], exchange: Exchange
     ) -> None:
         """`keep` gets the finished response before the client does, which may name it at once."""
         super().__init__(exchange)

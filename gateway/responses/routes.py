@@ -17,7 +17,7 @@ from greenroom.gateway.responses.mcp_tools import select_sources
 from greenroom.gateway.responses.names import ResponseNames
 from greenroom.gateway.responses.replies import ResponseReply
 from greenroom.gateway.responses.requests import InputItem, McpToolList, ResponseBody
-from greenroom.gateway.responses.tools import Toolbox
+from greenroom.gateway.responses.tools import ToolSet
 from greenroom.gateway.responses.translate import (
     FIELD_NAMES,
     chat_body,
@@ -77,7 +77,7 @@ async def _create(service: Service, call: Call) -> web.StreamResponse:
         raise renamed(error, FIELD_NAMES) from None
 
 
-async def _tools(service: Service, call: Call, model: Model) -> Toolbox:
+async def _tools(service: Service, call: Call, model: Model) -> ToolSet:
     link, tenant = service.toolbox, call.tenant.name
     if sources := select_sources(call.body.tools, link.servers, tenant):
         with service.hold_place(call, model):
@@ -86,7 +86,7 @@ async def _tools(service: Service, call: Call, model: Model) -> Toolbox:
             )
         for source, listing in zip(sources.values(), listings, strict=True):
             source.learn(listing)
-    return Toolbox(call.body.tools, sources)
+    return ToolSet(call.body.tools, sources)
 
 
 async def _listed_labels(service: Service, call: Call, items: list[InputItem]) -> set[str]:

@@ -49,7 +49,7 @@ def custom_input(arguments: str) -> str:
     return arguments
 
 
-class Toolbox:
+class ToolSet:
     def __init__(self, given: list[Json], sources: dict[int, McpSource] | None = None) -> None:
         """`sources` are by their places in `given`, and have learnt their tools."""
         sources = sources or {}

@@ -37,7 +37,7 @@ from greenroom.gateway.responses.requests import (
     SharedWithChat,
     TextFormat,
 )
-from greenroom.gateway.responses.tools import Toolbox, custom_arguments, flat_name
+from greenroom.gateway.responses.tools import ToolSet, custom_arguments, flat_name
 from greenroom.spec.errors import RequestError
 from greenroom.transport.messages import Outline
 
@@ -45,7 +45,7 @@ FIELD_NAMES = {"messages": "input", "max_tokens": "max_output_tokens", "response
 _BETWEEN_SYSTEM_TEXTS = "\n\n"
 
 
-def chat_body(body: ResponseBody, conversation: list[ChatMessage], tools: Toolbox) -> ChatBody:
+def chat_body(body: ResponseBody, conversation: list[ChatMessage], tools: ToolSet) -> ChatBody:
     if not conversation and not (body.prompt_cache_options.prewarm and body.instructions):
         raise RequestError("`input` is empty.", "input")
     if len(conversation) > MAX_MESSAGES:

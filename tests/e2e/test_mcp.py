@@ -24,6 +24,9 @@ EVENT = TypeAdapter(ResponseStreamEvent)
 POOL_TOKENS = 4096
 WEATHER = {"type": "function", "name": "weather", "parameters": {"type": "object", "maxProperties": 0}}
 TOPOLOGY = """
+[auto]
+default = "tiny"
+
 [mcp.calc]
 command = {command}
 tools = ["add", "wait", "fail", "whoami"]
@@ -178,6 +181,20 @@ def test_max_output_tokens_covers_all_rounds_and_half_a_call_is_not_run(server, 
     response, _ = streamed(server, mcp("add"), eager=True, max_output_tokens=one + 40)
     assert (response.status, response.usage.output_tokens) == ("incomplete", one + 40)
     assert ([call.status for call in calls(response)], len(journal())) == (["completed", "incomplete"], 2)
+
+
+def test_the_rounds_of_a_routed_request_are_one_tool_loop(server):
+    response = create(server, mcp("add"), model="auto", max_output_tokens=None)
+    assert (response.status, response.model, response.output_text) == ("completed", "tiny", "Done")
+    assert "tool_loop" in response.routing.values()
+
+
+def test_a_result_that_overflows_the_context_fails_the_response_but_shows_its_call(server):
+    fits = create(server, mcp("whoami"), tool_choice="none").usage.input_tokens
+    filler = {"input": "Go" + "~" * (2048 - fits - 90), "max_output_tokens": None}
+    response = create(server, mcp("whoami"), **filler)
+    assert (response.status, response.error.code) == ("failed", "invalid_prompt")
+    assert calls(response)[0].status == "completed"
 
 
 def test_a_tools_failure_goes_to_the_client_and_the_model(server):

@@ -22,7 +22,7 @@ from greenroom.gateway.exchange import Exchange
 from greenroom.gateway.models import Model
 from greenroom.gateway.responses.replies import ResponseReply
 from greenroom.gateway.responses.requests import ResponseBody
-from greenroom.gateway.responses.tools import Toolbox
+from greenroom.gateway.responses.tools import ToolSet
 from greenroom.gateway.responses.translate import chat_messages
 from greenroom.gateway.route import json_response
 from greenroom.spec.errors import RequestError
@@ -50,7 +50,7 @@ def exchange():
 
 def response_reply(kept=None):
     keep = ([] if kept is None else kept).append
-    return ResponseReply(ResponseBody(input="Hello"), Toolbox(TOOLS), keep, exchange())
+    return ResponseReply(ResponseBody(input="Hello"), ToolSet(TOOLS), keep, exchange())
 
 
 def message_reply(**fields):

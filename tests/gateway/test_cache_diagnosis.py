@@ -13,7 +13,7 @@ from greenroom.gateway.openai.requests import ChatBody, CompletionBody
 from greenroom.gateway.openai.translate import chat_request, completion_request
 from greenroom.gateway.responses.names import ResponseNames
 from greenroom.gateway.responses.requests import ResponseBody
-from greenroom.gateway.responses.tools import Toolbox
+from greenroom.gateway.responses.tools import ToolSet
 from greenroom.gateway.responses.translate import chat_body, chat_messages, outline
 from greenroom.gateway.sessions.changes import Names
 from greenroom.gateway.sessions.diagnosis import diagnose
@@ -34,7 +34,7 @@ def remember(fields, tokens, model="m", salt=b""):
     data, defaults = json.dumps(fields).encode(), GenerationDefaults()
     if "input" in fields:
         body = parse_body(data, ResponseBody)
-        messages, tools = chat_messages(body.input), Toolbox(body.tools)
+        messages, tools = chat_messages(body.input), ToolSet(body.tools)
         request = chat_request(chat_body(body, messages, tools), defaults)
         request = replace(request, outline=outline(body.instructions, messages))
         names = ResponseNames(body, 0, tools)

@@ -12,7 +12,7 @@ from greenroom.gateway.openai.chat_prompt import chat_prompt
 from greenroom.gateway.openai.requests import ChatBody
 from greenroom.gateway.responses import translate as responses
 from greenroom.gateway.responses.requests import ResponseBody, SharedWithChat
-from greenroom.gateway.responses.tools import Toolbox
+from greenroom.gateway.responses.tools import ToolSet
 
 OBJECT = {"type": "object"}
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -26,7 +26,7 @@ CRM = {
 
 def response_prompt(**fields):
     body = parse_body(json.dumps({"input": HELLO} | fields).encode(), ResponseBody)
-    return chat_prompt(responses.chat_body(body, responses.chat_messages(body.input), Toolbox(body.tools)))
+    return chat_prompt(responses.chat_body(body, responses.chat_messages(body.input), ToolSet(body.tools)))
 
 
 def message_prompt(**fields):

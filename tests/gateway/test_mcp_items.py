@@ -17,7 +17,7 @@ from greenroom.gateway.responses.mcp_history import approved_calls
 from greenroom.gateway.responses.mcp_replies import McpReply
 from greenroom.gateway.responses.mcp_tools import select_sources
 from greenroom.gateway.responses.requests import ResponseBody
-from greenroom.gateway.responses.tools import Toolbox
+from greenroom.gateway.responses.tools import ToolSet
 from greenroom.gateway.responses.translate import chat_body, chat_messages, input_items
 from greenroom.spec.errors import RequestError
 from greenroom.spec.keys import Tenant
@@ -36,7 +36,7 @@ def tools_of(*given):
     sources = select_sources(list(given), SERVERS, "")
     for source in sources.values():
         source.learn(LISTING)
-    return Toolbox(list(given), sources)
+    return ToolSet(list(given), sources)
 
 
 def exchange(**remarks):
@@ -48,7 +48,7 @@ def exchange(**remarks):
 
 def prompt_of(items):
     body = ResponseBody(input=items)
-    return json.loads(chat_prompt(chat_body(body, chat_messages(items), Toolbox([]))).variables)["messages"]
+    return json.loads(chat_prompt(chat_body(body, chat_messages(items), ToolSet([]))).variables)["messages"]
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from greenroom.gateway.bodies import parse_body
 from greenroom.gateway.openai.requests import ChatBody, CompletionBody
 from greenroom.gateway.openai.translate import chat_request, completion_request
 from greenroom.gateway.responses.requests import ResponseBody
-from greenroom.gateway.responses.tools import Toolbox
+from greenroom.gateway.responses.tools import ToolSet
 from greenroom.gateway.responses.translate import chat_body, chat_messages
 from greenroom.spec.checkpoint import GenerationDefaults
 from greenroom.transport.messages import Session
@@ -18,7 +18,7 @@ UNREADABLE = [7, 1.5, True, "", [], ["30m"], {}, {"a": 1}]
 
 
 def response_request(body, defaults):
-    return chat_request(chat_body(body, chat_messages(body.input), Toolbox([])), defaults)
+    return chat_request(chat_body(body, chat_messages(body.input), ToolSet([])), defaults)
 
 
 ROUTES = {

@@ -61,7 +61,8 @@ def test_only_the_toolboxs_pod_gets_the_secret(load, tmp_path, monkeypatch):
     words = [
         "topology",
         "export",
-        tmp_path / "topology.toml", "org/model",
+        tmp_path / "topology.toml",
+        "org/model",
         "--kubernetes",
         "--image",
         "greenroom:1",
