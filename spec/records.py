@@ -8,6 +8,8 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
+from greenroom.spec.conducting import AUTO
+
 RECORD_VERSION = 1
 RECORD_FILES = "records-*.jsonl"  # their names sort by age
 REPLAY_PREFIX = "replay-"  # of the id of a request that runs a record again
@@ -41,9 +43,9 @@ class RecordedRequest(_Part, kw_only=True):
     prompts: Annotated[list[RecordedPrompt], Meta(min_length=1)]
     settings: dict[str, Any]  # fields of /v1/completions, with the seed and the model's defaults filled in
     max_tokens: _Count | None = None
-    default_max_tokens: _Count | None = None
+    default_max_tokens: Annotated[int, Meta(ge=0, le=2**31)] | None = None  # the most is "the model's"
     prewarm: bool = False
-    constraint: tuple[Literal["json", "regex", "choice", "grammar"], str] | None = None
+    constraint: dict[str, Any] | None = None  # as `structured_outputs`
 
 
 class Attempt(_Part, kw_only=True):
@@ -101,6 +103,13 @@ class RequestRecord(Summary, kw_only=True):
     request: RecordedRequest | None = None  # with the answers, left out of a record that is too large
     answers: list[Answer] = []
     timeline: list[Stage] = []
+
+    @property
+    def answered_by(self) -> str:
+        """For "auto", the model that it picked. Its pick depends on the session, which has moved on."""
+        routing = self.remarks.get("routing")
+        picked = routing.get("model") if isinstance(routing, dict) else None
+        return picked if self.model == AUTO and isinstance(picked, str) else self.model
 
 
 class Difference(msgspec.Struct):

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import sys
 from collections import Counter
 
 import msgspec
@@ -29,10 +30,10 @@ def replay_answers(source: Source, arguments: argparse.Namespace) -> bool:
             replay = source.server.ask("/records/replay", body | {"model": arguments.model}, Replay)
         except Refusal as refusal:
             counts["not run"] += 1
-            _say(arguments, {"id": record.id, "refusal": str(refusal)}, [f"{record.id}: not run. {refusal}"])
+            say(arguments, {"id": record.id, "refusal": str(refusal)}, [f"{record.id}: not run. {refusal}"])
             continue
         counts["identical" if replay.identical else "different"] += 1
-        _say(arguments, replay, _describe(record, replay))
+        say(arguments, replay, _describe(record, replay))
     if counts.total() > 1 and not arguments.json:
         print(f"{counts.total()} records: {', '.join(f'{count} {word}' for word, count in counts.items())}.")
     if counts["not run"]:
@@ -40,13 +41,10 @@ def replay_answers(source: Source, arguments: argparse.Namespace) -> bool:
     return not counts["different"]
 
 
-def _say(arguments: argparse.Namespace, value: object, lines: list[str]) -> None:
-    print(json_line(value) if arguments.json else neutralised("\n".join(lines)), flush=True)
-
-
-def json_line(value: object) -> str:
-    """In ASCII, so that no text in it can drive a terminal."""
-    return json.dumps(msgspec.to_builtins(value))
+def say(arguments: argparse.Namespace, value: object, lines: list[str]) -> None:
+    """The JSON is in ASCII, so in neither form can a record's text drive a terminal."""
+    text = json.dumps(msgspec.to_builtins(value)) if arguments.json else neutralised("\n".join(lines))
+    print(text.encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding), flush=True)
 
 
 def _describe(record: RequestRecord, replay: Replay) -> list[str]:

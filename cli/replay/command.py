@@ -1,6 +1,7 @@
 """Run a recorded request again and compare the answers, or see what another topology would decide."""
 
 import argparse
+import os
 import sys
 from pathlib import Path
 
@@ -19,7 +20,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--file", type=Path, metavar="FILE|DIR", help="take records from here, and not from the server")
     add("--url", type=base_url, default="http://127.0.0.1:8000/v1", help="default: %(default)s")
     add("--api-key", metavar="KEY", help="default: $GREENROOM_API_KEY or $VLLM_API_KEY")
-    add("--model", metavar="NAME", help="run on this model, in place of the record's")
+    add_change = parser.add_mutually_exclusive_group().add_argument
+    add_change("--model", metavar="NAME", help="run on this model, in place of the record's")
+    add_change("--topology", metavar="FILE", help="show what its [auto] table would decide, and run nothing")
     add("--json", action="store_true", help="print a line of JSON for each record")
 
 
@@ -32,7 +35,15 @@ def run(arguments: argparse.Namespace) -> None:
     try:
         if (arguments.id is None) != arguments.all:
             raise SetupError("Name one request, or ask for all.", "Give an ID or --all, but not both.")
-        is_same = replay_answers(Source(arguments), arguments)
+        if arguments.topology is None:
+            is_same = replay_answers(Source(arguments), arguments)
+        else:
+            from greenroom.cli.replay.policies import replay_policy
+
+            is_same = replay_policy(Source(arguments), arguments)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails too
+        sys.exit(_TROUBLE)
     except SetupError as error:  # it may quote a server or a file
         print(f"error: {neutralised(str(error))}", file=sys.stderr)
         sys.exit(_TROUBLE)

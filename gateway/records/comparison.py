@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from greenroom.spec.conducting import AUTO
 from greenroom.spec.records import Answer, Difference, RequestRecord
 
 _LISTS = ("prompt_logprobs", "token_ids", "logprobs")
@@ -18,6 +19,8 @@ def first_difference(old: list[Answer], new: list[Answer]) -> Difference | None:
         found = [each for field in _LISTS if (each := _list_difference(index, field, was, now))]
         if found:  # the prompt comes first, and a token before its own log-probability
             return min(found, key=lambda each: (each.field != "prompt_logprobs", each.position))
+        if not was.token_ids and not now.text.startswith(was.text):  # an upstream gives only text
+            return Difference(index, "text", None, was.text, now.text)
         for field in _WHOLES if was.finish_reason else ():
             if getattr(was, field) != getattr(now, field):
                 return Difference(index, field, None, getattr(was, field), getattr(now, field))
@@ -27,7 +30,7 @@ def first_difference(old: list[Answer], new: list[Answer]) -> Difference | None:
 def _list_difference(index: int, field: str, was: Answer, now: Answer) -> Difference | None:
     old: Sequence[object] = getattr(was, field)
     new: Sequence[object] = getattr(now, field)
-    if not was.finish_reason or (field == "logprobs" and not old):  # an upstream may have given none
+    if not was.finish_reason or (field == "logprobs" and not old):  # a virtual model gives none unasked
         new = new[: len(old)]
     if old == new:
         return None
@@ -44,11 +47,13 @@ def likely_causes(old: RequestRecord, new: RequestRecord) -> list[str]:
 
 
 def _causes(old: RequestRecord, new: RequestRecord) -> Iterator[str]:
-    if "semantic_cache" in old.remarks and not _of_attempts(old, "engine"):
+    if isinstance(cache := old.remarks.get("semantic_cache"), dict) and cache.get("hit"):
         yield "The semantic cache gave the recorded answer, which was computed for an earlier request."
-    if old.model != new.model:
-        yield f"The model was {old.model!r}, and is now {new.model!r}."
-    elif old.adapter != new.adapter:
+    elif not _of_attempts(old, "engine"):
+        yield "An upstream or a collaboration gave the answer. The records of its calls may say more."
+    if old.answered_by != new.answered_by:
+        yield f"The model was {old.answered_by!r}, and is now {new.answered_by!r}."
+    elif old.adapter != new.adapter and old.model != AUTO:
         yield f"Another adapter has been loaded under the name {new.model!r}."
     for field, subject in _OF_ENGINES.items():
         was, now = _of_attempts(old, field), _of_attempts(new, field)

@@ -8,13 +8,15 @@ from msgspec.structs import asdict, replace
 
 from greenroom.gateway.bodies import parse_body
 from greenroom.gateway.models import Model
-from greenroom.gateway.openai.constraints import MAX_CONSTRAINT_CHARACTERS
-from greenroom.gateway.openai.requests import MAX_PROMPTS, CompletionBody, Tools
+from greenroom.gateway.openai.requests import MAX_PROMPTS, CompletionBody, Messages, Tools
 from greenroom.gateway.openai.translate import completion_request
 from greenroom.gateway.pooling.vectors import MAX_INPUTS
+from greenroom.gateway.wishes import with_defaults
+from greenroom.spec.checkpoint import GenerationDefaults
 from greenroom.spec.errors import RequestError
 from greenroom.spec.records import REPLAY_PREFIX, RecordedPrompt, RecordedRequest
 from greenroom.transport.messages import (
+    LEFT_OUT,
     ChatPrompt,
     Constraint,
     Generate,
@@ -48,15 +50,22 @@ def recorded(request: Generate) -> RecordedRequest:
     settings |= {"n": request.n, "ignore_eos": request.ignore_eos, "priority": request.priority}
     settings["logit_bias"] = dict(request.sampling.logit_bias)
     del settings["choice"]
-    constraint = request.constraint
+    for name in GenerationDefaults.__struct_fields__:
+        if settings.get(name) == LEFT_OUT:  # of a request to a virtual model
+            del settings[name]
     return RecordedRequest(
         prompts=list(map(_recorded_prompt, request.prompts)),
         settings=settings,
         max_tokens=request.max_tokens,
         default_max_tokens=request.default_max_tokens,
         prewarm=request.prewarm,
-        constraint=(constraint.kind, constraint.source) if constraint else None,
+        constraint=_recorded_constraint(request.constraint) if request.constraint else None,
     )
+
+
+def _recorded_constraint(constraint: Constraint) -> dict[str, Any]:
+    is_list = constraint.kind == "choice"
+    return {constraint.kind: msgspec.json.decode(constraint.source) if is_list else constraint.source}
 
 
 def _recorded_prompt(prompt: Prompt) -> RecordedPrompt:
@@ -90,7 +99,7 @@ def restored(request: RecordedRequest, model: Model) -> Generate:
 
     Its salt is new, so no cache has anything for it, and all of it is computed.
     """
-    prompts = list(map(_restored_prompt, request.prompts))
+    prompts = list(map(restored_prompt, request.prompts))
     generates = model.task == "generate"
     if len(prompts) > (MAX_PROMPTS if generates else MAX_INPUTS):
         raise RequestError("The record has more prompts than a request may.", "record")
@@ -98,27 +107,24 @@ def restored(request: RecordedRequest, model: Model) -> Generate:
         raise RequestError("A chat must be its record's only prompt.", "record")
     stand_ins = {"prompt": [""] * len(prompts)} if generates else {"prompt": "", "n": 1}
     fields = request.settings | stand_ins | {"max_tokens": request.max_tokens or None}
-    checked = completion_request(parse_body(msgspec.json.encode(fields), CompletionBody), model.defaults)
-    constraint = None
     if request.constraint and generates:
-        constraint = Constraint(*request.constraint, "constraint")
-        if len(constraint.source) > MAX_CONSTRAINT_CHARACTERS:
-            raise RequestError("The record's `constraint` is longer than a request's may be.", "record")
-    return replace(
+        fields["structured_outputs"] = request.constraint
+    checked = completion_request(parse_body(msgspec.json.encode(fields), CompletionBody), model.defaults)
+    again = replace(
         checked,
         request_id=f"{REPLAY_PREFIX}{secrets.token_hex(16)}",
         prompts=prompts,
         max_tokens=request.max_tokens,
         default_max_tokens=request.default_max_tokens,
         prewarm=request.prewarm,
-        constraint=constraint,
         scope=Scope(salt=secrets.token_hex(16)),
         session=None,
         outline=None,
     )
+    return with_defaults(again, model.defaults)
 
 
-def _restored_prompt(prompt: RecordedPrompt) -> Prompt:
+def restored_prompt(prompt: RecordedPrompt) -> Prompt:
     if prompt.text is not None:
         return TextPrompt(prompt.text)
     if prompt.token_ids is not None:
@@ -127,19 +133,21 @@ def _restored_prompt(prompt: RecordedPrompt) -> Prompt:
         return PairPrompt(*prompt.pair)
     if prompt.chat is None:
         raise RequestError("A prompt of the record has no `text`, `token_ids`, `pair` or `chat`.", "record")
-    return ChatPrompt(msgspec.json.encode(prompt.chat), prompt.continue_final_message, _tool_use(prompt))
+    return _restored_chat(prompt)
 
 
-def _tool_use(prompt: RecordedPrompt) -> ToolUse | None:
+def _restored_chat(prompt: RecordedPrompt) -> ChatPrompt:
     try:
         names = {tool.function.name for tool in msgspec.convert(prompt.tools, Tools)}
-        msgspec.convert((prompt.chat or {}).get("messages"), list[dict[str, Any]])
+        messages = msgspec.convert((prompt.chat or {}).get("messages"), Messages)
     except msgspec.ValidationError as error:
         raise RequestError(
             f"The record's messages or tools are not valid: {error!s:.200}", "record"
         ) from None
+    if not all(isinstance(message.content, str) for message in messages):
+        raise RequestError("A message of the record has no `content` as text.", "record")
     if not names.issuperset(prompt.allowed_tools):
         raise RequestError("The record's `allowed_tools` are not all among its `tools`.", "record")
     definitions = msgspec.json.encode(prompt.tools)
     use = ToolUse(definitions, prompt.tool_choice, prompt.allowed_tools, prompt.parallel_tool_calls)
-    return use if names else None
+    return ChatPrompt(msgspec.json.encode(prompt.chat), prompt.continue_final_message, use if names else None)

@@ -61,8 +61,10 @@ class Records:
         old = await self._record_of(call)
         if old.request is None:
             raise RequestError("This record was too large to keep whole. Raise --record-size.", status=409)
-        model = self._service.model(call.body.model or old.model)
-        request = _as_far_as(old, with_evidence(restored(old.request, model)))
+        model = self._service.model(call.body.model or old.answered_by)
+        request = restored(old.request, model)
+        if not model.is_virtual:  # which may refuse log-probabilities, and whose calls have their own records
+            request = _as_far_as(old, with_evidence(request))
         try:
             exchange, deltas = await self._service.collect(call, model, request)
         except RequestError as error:
@@ -97,7 +99,9 @@ def _as_far_as(old: RequestRecord, request: Generate) -> Generate:
 
 
 def _compared(old: RequestRecord, new: RequestRecord) -> Replay:
-    if old.outcome != "completed" and not any(each.token_ids or each.vector for each in old.answers):
+    if old.outcome != "completed" and not any(
+        each.token_ids or each.text or each.vector for each in old.answers
+    ):
         cause = old.error[1] if old.error else "The request was aborted before its first token."
         difference = Difference(0, "outcome", None, old.outcome, new.outcome)
         return Replay(old.id, new.id, identical=False, difference=difference, causes=[cause])
