@@ -139,7 +139,7 @@ class Steward(Actor):
             case Resume():
                 desk.commit(pause=None)
             case ResetCache():
-                self.send(desk.router, Interrupt(reset=order))
+                desk.interrupt(Interrupt(reset=order))
             case Sleep():
                 yield from self._engines.sleep(order)
             case WakeUp():
@@ -159,15 +159,15 @@ class Steward(Actor):
             case LoadAdapter():
                 yield from self._adapters.load(order)
             case UnloadAdapter():
-                yield from self._adapters.unload(order)
+                self._adapters.unload(order)
 
     def _pause(self, order: Pause) -> Steps[None]:
         desk = self._desk
         desk.commit(pause="wait" if order.mode == "wait" else "keep")
         if order.mode == "abort":
-            self.send(desk.router, Interrupt(aborts=True))
+            desk.interrupt(Interrupt(aborts=True))
         yield lambda: not desk.ledger.pause or (desk.is_heard and desk.report.is_quiet)
         if not desk.ledger.pause:
             raise RequestError("The model was resumed before it had come to a stop.", status=409)
         if order.clears_cache and order.mode != "keep":
-            self.send(desk.router, Interrupt(reset=ResetCache(of_running=False)))
+            desk.interrupt(Interrupt(reset=ResetCache(of_running=False)))

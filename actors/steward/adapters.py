@@ -32,6 +32,7 @@ class Adapters:
         desk = self._desk
         self._check_loadable(order)
         copy = yield from desk.job(lambda: self._copy(order.path), "lora_path")
+        yield lambda: desk.is_heard  # and so those that are no longer used have made room
         new = NamedAdapter(desk.adapter_folders.get(copy.id, copy.folder), copy.id)
         if new != copy:
             desk.discard(copy.folder)
@@ -45,9 +46,8 @@ class Adapters:
                 yield from desk.until(lambda: False, _HANDOVER_S)
         finally:
             self._retire()
-            yield lambda: desk.is_heard
 
-    def unload(self, order: UnloadAdapter) -> Steps[None]:
+    def unload(self, order: UnloadAdapter) -> None:
         desk = self._desk
         if (old := desk.ledger.adapters.get(order.name)) is None:
             raise RequestError(f"No adapter is named {order.name!r}.", "lora_name", 404)
@@ -56,7 +56,6 @@ class Adapters:
             desk.commit(adapters={name: a for name, a in desk.ledger.adapters.items() if name != order.name})
         finally:
             self._retire()
-        yield lambda: desk.is_heard
 
     def release_unused(self) -> None:
         desk = self._desk

@@ -17,7 +17,15 @@ from greenroom.actors.steward.snapshots import Shelf
 from greenroom.spec.errors import RequestError, SetupError
 from greenroom.spec.options import Deployment
 from greenroom.transport.actor import Runtime
-from greenroom.transport.messages import Activity, Directive, Edition, FleetReport, Flow, HostStatus
+from greenroom.transport.messages import (
+    Activity,
+    Directive,
+    Edition,
+    FleetReport,
+    Flow,
+    HostStatus,
+    Interrupt,
+)
 
 Result = TypeVar("Result")
 Steps = Generator[Callable[[], object], None, Result]
@@ -85,6 +93,10 @@ class Desk:
             self.router,
             Directive(self._number, self.edition, flow, *adapters, ledger.cache, ledger.weights_key),
         )
+
+    def interrupt(self, order: Interrupt) -> None:
+        self.runtime.send(self.router, order)
+        self.direct()  # so that `is_heard` covers it
 
     def hear(self, report: FleetReport) -> None:
         self.report = report

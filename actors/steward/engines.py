@@ -56,7 +56,7 @@ class Engines:
                 yield lambda: desk.is_heard and desk.report.is_quiet
             self._note_running()
         desk.commit(asleep=SLEEP_TAGS)
-        desk.runtime.send(desk.router, Interrupt(aborts=order.mode == "abort"))
+        desk.interrupt(Interrupt(aborts=order.mode == "abort"))
         yield lambda: desk.is_heard
         self.restore()
         if not (yield from desk.until(self._have_stopped, desk.start_timeout_s)):

@@ -23,8 +23,8 @@ each_kind_of_cache = pytest.mark.parametrize(
 )
 
 
-def next_token(prefix):
-    return hash(tuple(prefix)) % 23
+def next_token(prefix, weights=0):
+    return (hash(tuple(prefix)) + weights) % 23
 
 
 def plain_run(submit):
@@ -43,6 +43,7 @@ class InventedModel:
         self.options, self.tails = options, tails
         self.cache = {}
         self.rows_computed = 0
+        self.weights = 0  # other ones give other KV and other tokens
 
     def sampler(self, params, prompt_length):
         return params
@@ -55,7 +56,7 @@ class InventedModel:
         lengths, has_state = self.tails.lengths, self.tails.has_state
 
         def entries(state, group, first, end):
-            table, scope = state.block_tables[group], (group, state.sampler.seed)
+            table, scope = state.block_tables[group], (group, state.sampler.seed, self.weights)
             positions = range(max(0, first), end)
             return {(table[p // BLOCK], p % BLOCK): hash((*scope, *state.tokens[: p + 1])) for p in positions}
 
@@ -79,7 +80,7 @@ class InventedModel:
                 assert entries(state, group, first, start + count).items() <= self.cache.items()
             for position in range(start + count - outputs, start + count):
                 scores[len(tokens)] = TokenScores(-position, 1, [], [])
-                tokens.append(next_token(state.tokens[: position + 1]))
+                tokens.append(next_token(state.tokens[: position + 1], self.weights))
         return tokens, scores
 
 
