@@ -17,7 +17,12 @@ from launch import SMOL, Server, stream
 from playwright.async_api import Page, async_playwright
 
 _ROOT = Path(__file__).parents[1]
-_QUESTIONS = ("Summarise this.", "What may I do under these terms?", "Explain this to a child.", "Who is it for?")
+_QUESTIONS = (
+    "Summarise this.",
+    "What may I do under these terms?",
+    "Explain this to a child.",
+    "Who is it for?",
+)
 _TURNS = ("What is the capital of France?", "Name three things to see there, briefly.")
 _CLIENTS = 3
 

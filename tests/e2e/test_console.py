@@ -16,6 +16,7 @@ from support.serving import body, killing
 
 STATIC = Path(__file__).parents[2] / "gateway/console/static"
 HOSTILE = "<img src=x onerror=alert(1)><script>alert(2)</script></p>&amp;<a href=javascript:alert(3)>x</a>"
+HURRY = "{ const wait = setTimeout; setTimeout = (then, ms) => wait(then, ms / 5) }"  # it then polls faster
 
 
 @pytest.fixture(scope="module")
@@ -48,6 +49,7 @@ def page(browser):
     """Afterwards, it must have had no dialog, no other origin, and no error but those that it `expects`."""
     page = browser.new_page(viewport={"width": 1400, "height": 900}, reduced_motion="reduce")
     page.set_default_timeout(1000 * PATIENCE_S)
+    page.add_init_script(HURRY)
     problems, origins, page.expects = [], set(), "^$"
     page.on("console", lambda message: message.type in ("error", "warning") and problems.append(message.text))
     page.on("pageerror", lambda error: problems.append(str(error)))
@@ -119,7 +121,7 @@ def test_reasoning_tool_calls_stopping_and_refusals(page, server):
 
     tools = [tool("weather", strict=True, city={"enum": ["<b>Oslo</b>"]})]
     answer = send(page, "Call", tools=tools, tool_choice="required", parallel_tool_calls=False)
-    expect(answer.locator(".call")).to_have_text(re.compile(r'weather \{\s*"city":\s*"<b>Oslo</b>"\s*\}'))
+    expect(answer.locator(".call")).to_have_text(re.compile(r'weather \{\s*"city"\s*:\s*"<b>Oslo</b>"\s*\}'))
     page.fill("[name=extra]", '{"max_tokens": 2}')
     page.get_by_label("Result of weather").fill("Rain")
     page.get_by_label("Result of weather").press("Enter")
