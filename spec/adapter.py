@@ -138,7 +138,10 @@ def _read_config(path: Path) -> _Config:
             refused[name] = getattr(config, name)
     if refused:
         settings = " and ".join(f"{name} to {json.dumps(value)[:80]}" for name, value in refused.items())
-        raise SetupError(f"{path} sets {settings}, which is not supported.", f"{_MERGE} If that key changes no answer, remove it.")
+        raise SetupError(
+            f"{path} sets {settings}, which is not supported.",
+            f"{_MERGE} If that key changes no answer, remove it.",
+        )
     return config
 
 
