@@ -4,12 +4,19 @@ import argparse
 from collections.abc import Mapping
 from pathlib import Path
 
+from greenroom.cli.lora_flags import lora_modules
 from greenroom.spec.auto import Tenants
 from greenroom.spec.conducting import Conducting, check_models, upstream_key
 from greenroom.spec.errors import SetupError, suggest
 from greenroom.spec.keys import load_key_file
 from greenroom.spec.options import ServedModel
 from greenroom.spec.topology import Topology
+
+
+def named_models(flags: Mapping[str, argparse.Namespace]) -> dict[str, str | None]:
+    """The names that are served from the start, with their tasks as far as the flags tell."""
+    adapters = {name: "generate" for each in flags.values() for name, _ in lora_modules(each)}
+    return {**dict.fromkeys(name for each in flags.values() for name in each.served_model_name), **adapters}
 
 
 def check_conductor(
@@ -20,7 +27,7 @@ def check_conductor(
         return
     spec = topology.conducting
     if topology.gateways_on(node):
-        check_models(spec, {name: None for each in flags.values() for name in each.served_model_name})
+        check_models(spec, named_models(flags))
         _check_tenants(spec, key_file)
     if topology.node_of(conductor) == node:
         for name, upstream in spec.upstreams.items():
@@ -30,7 +37,7 @@ def check_conductor(
 def check_tasks(topology: Topology, node: str, models: Mapping[str, ServedModel]) -> None:
     if topology.gateways_on(node):
         tasks = {name: model.checkpoint.task for model in models.values() for name in model.names}
-        check_models(topology.conducting, tasks)
+        check_models(topology.conducting, tasks, may_have_more=True)
 
 
 def _check_tenants(spec: Conducting, key_file: str | None) -> None:

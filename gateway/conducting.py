@@ -33,8 +33,9 @@ _DOWN = "The conductor, which serves this model, is not running. Try again."
 
 
 def _version(model: Model) -> str:
-    cache, edition = model.status and model.status.cache, model.edition
-    return f"{cache.model_key.hex() if cache else ''}:{edition.revision}:{edition.weight_version}"
+    base = model.parent or model  # an adapter's own status is as of when it was looked up
+    cache = base.status and base.status.cache
+    return f"{cache.model_key.hex() if cache else ''}:{base.edition.generation}:{model.adapter}"
 
 
 def _usage(exchange: Exchange) -> Usage:

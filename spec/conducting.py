@@ -24,6 +24,7 @@ class UpstreamSpec(msgspec.Struct, frozen=True, kw_only=True):
     tenants: Names | None = None  # that may use it, or else all
     timeout_s: Duration = 600.0
     read_timeout_s: Duration = 60.0  # for each sign of life
+    max_output_tokens: Positive | None = None  # caps a limit that the client did not insist on
     max_tokens_field: Literal["max_tokens", "max_completion_tokens"] = "max_tokens"
 
 

@@ -72,10 +72,10 @@ class Conductor(Actor):
     def _lose(self, gateway: str) -> None:
         if self._warming and gateway == self._first_gateway:
             self._warming.cancel()
-        self._subcalls.lose(gateway)
         for running in self._running.values():
             if running.gateway == gateway:
                 running.task.cancel()
+        self._subcalls.lose(gateway)  # for the one that embeds the examples, which is no request's
 
     def _start(self, order: Conduct) -> None:
         id, reply = order.request.request_id, Reply(order.request, partial(self.send, order.gateway))

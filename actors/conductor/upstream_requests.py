@@ -25,6 +25,7 @@ def check_request(name: str, spec: UpstreamSpec, request: Generate) -> None:
         "prompt_cache_options": request.prewarm,
         "return_token_ids": request.text.return_token_ids,
         "echo": request.text.echo,
+        "max_tokens": request.max_tokens == 0,
         "prompt_logprobs": request.sampling.prompt_logprobs is not None,
         "logprobs": request.sampling.logprobs is not None and not is_chat,
     }
@@ -35,7 +36,9 @@ def check_request(name: str, spec: UpstreamSpec, request: Generate) -> None:
 def upstream_body(spec: UpstreamSpec, request: Generate) -> tuple[str, Json]:
     """With its path."""
     [prompt], sampling, text = request.prompts, request.sampling, request.text
-    most = request.default_max_tokens if request.max_tokens is None else request.max_tokens
+    most = request.max_tokens or min(
+        request.default_max_tokens or LEFT_OUT, spec.max_output_tokens or LEFT_OUT
+    )
     is_chat = isinstance(prompt, ChatPrompt)
     body: Json = {
         "model": spec.model,

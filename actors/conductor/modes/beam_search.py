@@ -51,10 +51,17 @@ class Beam:
             finish = "length"  # of the answer, or of the context
         else:
             finish = None
-        text = self.text + b"".join(pieces)
-        if not self.token_ids and not "".join(delta.text for delta in step).startswith(" "):
+        shown = "".join(delta.text for delta in step)
+        cut = [pieces.pop()] if isinstance(step[-1].stop_reason, str) else []  # `shown` may end inside it
+        text = self.text + b"".join([*(piece for piece in pieces if _is_shown(piece, shown)), *cut])
+        if not self.token_ids and not shown.startswith(" "):
             text = text.removeprefix(b" ")  # as some tokenizers do at the start of a text
         return Beam(token_ids, text, self.logprob + sum(token.logprob or 0.0 for token in scored), finish)
+
+
+def _is_shown(piece: bytes, text: str) -> bool:
+    """Not if the tokenizer left it out of the text, as a special token."""
+    return piece.decode(errors="ignore").strip() in text
 
 
 async def run(team: Team, spec: BeamSearch) -> None:
@@ -104,7 +111,12 @@ def _step(
 ) -> Generate:
     """One request for all beams. The first has the client's prompt, and brings back its tokens."""
     request = team.candidate(step_tokens)
-    text = replace(request.text, stop=(spec.step_separator,), return_token_ids=prompt_ids is None)
+    text = replace(
+        request.text,
+        stop=(spec.step_separator,),
+        include_stop_str_in_output=True,
+        return_token_ids=prompt_ids is None,
+    )
     prompts: list[Prompt] = request.prompts
     if prompt_ids is not None:
         prompts = [TokenPrompt([*prompt_ids, *beam.token_ids]) for beam in live]
