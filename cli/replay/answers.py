@@ -25,9 +25,9 @@ def replay_answers(source: Source, arguments: argparse.Namespace) -> bool:
     """Whether all were identical. One that cannot be run does not stop the others."""
     counts: Counter[str] = Counter()
     for record in source.records():
-        body = {"record": record} if source.file else {"id": record.id}
+        body = {"record": record, "model": arguments.model}
         try:
-            replay = source.server.ask("/records/replay", body | {"model": arguments.model}, Replay)
+            replay = source.server.ask("/records/replay", body, Replay)
         except Refusal as refusal:
             counts["not run"] += 1
             say(arguments, {"id": record.id, "refusal": str(refusal)}, [f"{record.id}: not run. {refusal}"])

@@ -77,18 +77,19 @@ class Source:
 
     def __init__(self, arguments: argparse.Namespace) -> None:
         self.server = Server(arguments.url, arguments.api_key)
-        self.file: Path | None = arguments.file
+        self._file: Path | None = arguments.file
         self._id: str | None = arguments.id
 
     def records(self) -> Iterator[RequestRecord]:
         count = 0
-        for record in self._read(self.file) if self.file else self._fetch():
+        # A server's are all fetched first, since the records of replays would push them out.
+        for record in self._read(self._file) if self._file else list(self._fetch()):
             count += 1
             yield record
         if not count:
             what = "no records" if self._id is None else f"no record {self._id!r}"
             cure = "Check the id, and that the key is its tenant's. Newer records replace the oldest."
-            raise SetupError(f"{self.file or self.server.url} has {what}.", cure if self._id else "")
+            raise SetupError(f"{self._file or self.server.url} has {what}.", cure if self._id else "")
 
     def _wants(self, id: str) -> bool:
         if self._id is None:

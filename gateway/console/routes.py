@@ -71,7 +71,7 @@ class Console:
         ]
 
     async def _state(self, call: Call) -> web.Response:
-        """It holds nothing that /metrics, /health and the lists under /admin do not give the same key."""
+        """It holds nothing that the same key cannot read at /metrics, /health, /v1/models or /admin."""
         try:
             metrics = await self._scrapes.figures()
         except RequestError:  # the gateway that keeps the sums is down
@@ -84,6 +84,7 @@ class Console:
                 row["engine"] = topology.engine_of(row["name"])[0]
         state: Json = {"time": now, "metrics": metrics, "engines": engines, "actors": actors}
         state |= {"refusal": self._operations.refusal(), "resting": self._operations.resting()}
+        state["virtual_models"] = topology.conducting.names
         return json_response(state | {"links": _links(topology), "is_recording": self._recording.is_on})
 
 

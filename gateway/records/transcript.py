@@ -144,7 +144,8 @@ class Transcript:
         count = len(request.prompts) * exchange.request.n if exchange.prompts else 0
         strands = [self._strands.get(index) or Strand(index, encoded_s) for index in range(count)]
         answers = [strand.end(end_s) for strand in strands]
-        timeline = [Stage(name="encode", start_s=0.0, end_s=round(encoded_s, 6))]
+        first = "conduct" if exchange.model.is_virtual else "encode"
+        timeline = [Stage(name=first, start_s=0.0, end_s=round(encoded_s, 6))]
         return RequestRecord(
             version=RECORD_VERSION,
             id=exchange.request.request_id,

@@ -62,6 +62,8 @@ export class Answer {
     const { usage, model } = this.#last;
     const cached = usage?.prompt_tokens_details?.cached_tokens;
     const decodingS = (this.#lastAt - this.#firstAt) / 1000;
+    // One burst says nothing of speed, and a collaboration's usage covers calls that were not shown.
+    const hasSpeed = usage?.completion_tokens > 1 && decodingS > 0.01 && !this.#last.routing?.mode;
     this.element.removeAttribute("aria-busy");
     if (problem) this.#footer.before(html("p.problem", { role: "alert" }, problem));
     fill(
@@ -70,8 +72,7 @@ export class Answer {
       usage && chip(`${usage.prompt_tokens} in${cached ? `, ${cached} cached` : ""}`),
       usage && chip(count(usage.completion_tokens, "token")),
       this.#firstAt !== null && chip(`first in ${duration((this.#firstAt - this.#began) / 1000)}`),
-      // An answer that came in one burst says nothing of speed.
-      usage?.completion_tokens > 1 && decodingS > 0.01 && chip(`${number((usage.completion_tokens - 1) / decodingS)} tok/s`),
+      hasSpeed && chip(`${number((usage.completion_tokens - 1) / decodingS)} tok/s`),
       remarkChips(this.#last),
       this.#finish === "length" && chip("reached the token limit", "warn"),
       wasStopped && chip("stopped", "warn"),

@@ -11,7 +11,7 @@ import { drawTiers } from "./tiers.js";
 const POLL_MS = 1000;
 const PATIENCE_MS = 8000; // a connection waits, and does not fail, while a gateway restarts
 const THEMES = ["auto", "dark", "light"];
-const RESTING = ["running", "standby", "asleep"];
+const UNTROUBLED = ["running", "standby", "asleep"];
 
 let latest = null;
 let isConnected = false;
@@ -24,17 +24,19 @@ function showStatus(text, tone) {
 }
 
 function health(state) {
-  const down = new Set(state.actors.filter((actor) => !RESTING.includes(actor.state)).map((actor) => actor.host));
+  const down = new Set(state.actors.filter((actor) => !UNTROUBLED.includes(actor.state)).map((actor) => actor.host));
   const resting = Object.entries(state.resting).map(([model, activity]) => `${model} is ${activity}`);
   if (state.refusal) return [state.refusal, "warn"];
-  if (down.size) return [`Serving without ${[...down].join(", ")}`, "warn"];
+  if (down.size) return [`Serving, with hosts down: ${[...down].join(", ")}`, "warn"];
   return resting.length ? [resting.join(", "), "info"] : ["Serving", "good"];
 }
 
 function drawFigures() {
+  // A virtual model's tokens are counted again for the models that it calls.
+  const scope = byId("scope").value;
   const inScope = (metrics) =>
-    Object.entries(metrics ?? {})
-      .filter(([name]) => ["", name].includes(byId("scope").value))
+    Object.entries(metrics)
+      .filter(([name]) => (scope ? name === scope : !latest.virtual_models.includes(name)))
       .map(([, figures]) => figures);
   drawPlots(inScope);
   if (latest?.metrics) drawTiers(inScope(latest.metrics));
