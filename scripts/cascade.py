@@ -8,6 +8,7 @@ Each threshold is the median confidence on other problems of its task.
 
 import argparse
 import asyncio
+import itertools
 import json
 import random
 import re
@@ -24,11 +25,14 @@ LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 SIZES = {"small": 0.135, "large": 1.71}  # billions of parameters, which is what a token costs
 _STEPS = 200  # thresholds from 0 to 1, each a collaboration, so that one can be picked while serving
 _RESAMPLES = 2000
+# Without these, the small model explains at length and is cut off before its answer.
+_SHOTS = ("What is 1 + 4?", "5", "What is 1000 - 1?", "999", "What is 1 * 12?", "12")
 
 
 class Problem(NamedTuple):
     question: str
     answer: float
+    shots: tuple[str, ...] = ()  # earlier questions and answers, in turn
 
 
 class Outcome(NamedTuple):
@@ -53,7 +57,7 @@ def arithmetic(count: int) -> list[Problem]:
     while len(problems) < count:
         b, a = sorted(rng.randrange(2, 10 ** rng.randint(1, 3)) for _ in range(2))
         sign, answer = rng.choice([("+", a + b), ("-", a - b), ("*", a * b)])
-        problems[Problem(f"What is {a} {sign} {b}?", answer)] = None
+        problems[Problem(f"What is {a} {sign} {b}?", answer, _SHOTS)] = None
     return rng.sample(list(problems), count)
 
 
@@ -81,7 +85,8 @@ async def run(
     async with aiohttp.ClientSession(url, connector=connector, timeout=patience) as session:
 
         async def ask(model: str, problem: Problem) -> Json:
-            messages = [{"role": "user", "content": problem.question}]
+            turns = zip(itertools.cycle(("user", "assistant")), (*problem.shots, problem.question))
+            messages = [{"role": role, "content": text} for role, text in turns]
             body = {"model": model, "messages": messages, "max_tokens": max_tokens, "temperature": 0}
             async with session.post("/v1/chat/completions", json=body) as response:
                 reply: Json = await response.json()
@@ -142,7 +147,7 @@ def main() -> None:
     add = parser.add_argument
     add("data", type=Path, metavar="DATA")
     add("--gsm8k", type=int, default=60, metavar="N", help="problems to test (default: %(default)s)")
-    add("--arithmetic", type=int, default=200, metavar="N", help="the same (default: %(default)s)")
+    add("--arithmetic", type=int, default=400, metavar="N", help="the same (default: %(default)s)")
     add("--confidence", choices=("logprob", "margin", "blend"), default="logprob")
     arguments = parser.parse_args()
     if not (0 <= arguments.gsm8k <= 800 and 0 <= arguments.arithmetic <= 10000):

@@ -34,32 +34,28 @@ class Collaboration(msgspec.Struct, frozen=True, kw_only=True, tag_field="mode")
         return None
 
 
-class Cascade(Collaboration, frozen=True, kw_only=True, tag="cascade"):
-    models: Annotated[tuple[Name, ...], Meta(min_length=2)]
+class Lineup(Collaboration, frozen=True, kw_only=True):
+    """A mode that gives each of its models the request as it is."""
+
+    models: Annotated[tuple[Name, ...], Meta(min_length=2, max_length=128)]
+
+    @property
+    def members(self) -> tuple[str, ...]:
+        return self.models
+
+    @property
+    def least_calls(self) -> int:
+        return len(self.models)
+
+
+class Cascade(Lineup, frozen=True, kw_only=True, tag="cascade"):
     threshold: Share = 0.8
     confidence: Literal["logprob", "margin", "blend"] = "logprob"
     call_timeout_s: Duration | None = None  # for each but the last
 
-    @property
-    def members(self) -> tuple[str, ...]:
-        return self.models
 
-    @property
-    def least_calls(self) -> int:
-        return len(self.models)
-
-
-class Ratings(Collaboration, frozen=True, kw_only=True, tag="ratings"):
-    models: Annotated[tuple[Name, ...], Meta(min_length=2, max_length=128)]
+class Ratings(Lineup, frozen=True, kw_only=True, tag="ratings"):
     max_concurrent: Few = 4
-
-    @property
-    def members(self) -> tuple[str, ...]:
-        return self.models
-
-    @property
-    def least_calls(self) -> int:
-        return len(self.models)
 
     def fault(self) -> str | None:
         return "`models` has one twice" if len(set(self.models)) < len(self.models) else None

@@ -62,7 +62,9 @@ class Conversation:
 def read_conversation(request: Generate) -> Conversation:
     prompt, definitions, tools = request.prompts[0], b"", []
     if len(request.prompts) > 1 or not isinstance(prompt, ChatPrompt | TextPrompt):
-        raise RequestError("A virtual model takes one `prompt`, as text. Name a served model.", "prompt")
+        raise RequestError(
+            "A virtual model takes no token ids or batch as `prompt`. Name a served one.", "prompt"
+        )
     variables: Json
     if isinstance(prompt, TextPrompt):
         variables = {"messages": [{"role": "user", "content": prompt.text}]}

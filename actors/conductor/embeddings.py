@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 Vectors = NDArray[np.float32]
 _MOST_CHARACTERS_A_TOKEN = 16  # so that the tokenizer reads little that it will cut off
+_UNKNOWN_TOKENS = {"[UNK]", "<unk>"}
 _FIRST_RETRY_S, _LONGEST_RETRY_S = 0.1, 30.0
 _warnings = Warnings(log)
 
@@ -34,6 +35,7 @@ _warnings = Warnings(log)
 class Embedded:
     rows: Vectors
     version: str  # of the encoder
+    has_unknown: bool  # some of the text is not in its vocabulary, and all such text looks alike
 
 
 def cosines(rows: Vectors, vector: Vectors) -> Vectors:
@@ -53,13 +55,15 @@ async def _embed(subcalls: Subcalls, gateway: str, call: Subcall) -> Embedded:
         raise RequestError("The encoder gave no vector.", status=503)
     rows = np.stack([np.frombuffer(vectors[index], "<f4") for index in sorted(vectors)])
     lengths = np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), np.float32(1e-12))
-    return Embedded(np.nan_to_num(rows / lengths), received[-1].version)
+    tokens = {token for prompt in received[0].prompts or () for token in prompt.token_strs or ()}
+    return Embedded(np.nan_to_num(rows / lengths), received[-1].version, bool(tokens & _UNKNOWN_TOKENS))
 
 
 def _request(id: str, texts: list[str], most_tokens: int | None) -> Generate:
     end = most_tokens and most_tokens * _MOST_CHARACTERS_A_TOKEN
     prompts: list[Prompt] = [TextPrompt(text[:end]) for text in texts]
-    return Generate(id, prompts, 1, SamplingParams(), TextOptions(True, most_tokens), 0, None)
+    options = TextOptions(truncate_prompt_tokens=most_tokens, return_token_strs=True)
+    return Generate(id, prompts, 1, SamplingParams(), options, 0, None)
 
 
 async def embed_question(

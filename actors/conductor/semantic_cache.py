@@ -110,7 +110,8 @@ class SemanticCache:
         # Never truncated: questions that differ only at their ends would look alike.
         if len(question) <= spec.max_characters:
             embedded = await embed_question(job, spec.encoder, "cache", None, spec.encoder_timeout_s)
-            vector = embedded.rows[0] if embedded and embedded.version == versions[0] else None
+            if embedded and embedded.version == versions[0] and not embedded.has_unknown:
+                vector = embedded.rows[0]
             self.expire()
         if wishes.reads_cache and vector is not None and context in self._contexts:
             entry, similarity = self._contexts[context].nearest(vector)

@@ -111,6 +111,13 @@ async def test_the_cache_has_a_threshold_and_a_time_to_live():
         assert not await rig.is_hit("east")
 
 
+async def test_the_cache_tells_figures_apart_where_the_encoder_does_not(monkeypatch):
+    rig, texts = Rig(CACHED), ["12 + 3", "12 - 3", "3 + 12", "So, 12+3?"]
+    for text in texts:
+        monkeypatch.setitem(VECTORS, text, (1, 0))
+    assert [await rig.is_hit(text) for text in texts] == [False, False, False, True]
+
+
 async def test_the_cache_never_answers_for_other_weights():
     rig = Rig(CACHED)
     assert not await rig.is_hit("east", "1", version_at_end="2")

@@ -38,9 +38,7 @@ STREAM = b": hello\r\n\r\n" + b"".join(
 @given(st.lists(st.integers(0, len(STREAM)), max_size=12))
 def test_interleaved_calls_come_out_whole_and_in_turn(cuts):
     reader, ends = ChunkReader(1), [0, *sorted(cuts), len(STREAM)]
-    deltas = [
-        delta for start, end in itertools.pairwise(ends) for delta in reader.feed(STREAM[start:end])
-    ]
+    deltas = [delta for start, end in itertools.pairwise(ends) for delta in reader.feed(STREAM[start:end])]
     assert joined(deltas := deltas + reader.finish()) == [
         ("reasoning", "Hm"),
         ("text", "Grüß"),
