@@ -3,6 +3,7 @@
 import argparse
 
 from greenroom.actors.topologies import SHIPPED, find_topology
+from greenroom.cli.conductor_checks import named_models
 from greenroom.cli.deployment import settle_flags
 from greenroom.cli.gateway_flags import add_gateway_arguments
 from greenroom.cli.kubernetes.settings import add_cluster_arguments
@@ -59,6 +60,5 @@ def _check(arguments: argparse.Namespace) -> None:
         if tier_options(flags).any and not topology.serving(name, "offloader"):
             for node in nodes:
                 topology = topology.with_offloader(name, node)
-    names = [name for flags in tables.values() for name in flags.served_model_name]
-    check_models(topology.conducting, dict.fromkeys(names), may_have_more=True)
+    check_models(topology.conducting, named_models(tables), may_have_more=True)  # MODEL is not known
     print(draw(topology))
