@@ -57,8 +57,8 @@ async def _chat_and_replay(page: Page) -> None:
 
 async def _photograph(url: str, chromium: str, seconds: float) -> bytes:
     async with async_playwright() as playwright:
-        quiet = ["--disable-background-networking"]
-        browser = await playwright.chromium.launch(executable_path=chromium, args=quiet)
+        flags = ["--disable-background-networking", "--disable-lcd-text"]
+        browser = await playwright.chromium.launch(executable_path=chromium, args=flags)
         page = await browser.new_page(viewport={"width": 1440, "height": 960}, color_scheme="dark")
         page.set_default_timeout(120_000)
         await page.goto(url)
@@ -84,7 +84,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         flags = ["--served-model-name", "SmolLM2-135M", "--quantization", "q8_0", "--topology", "pcd"]
-        flags += ["--kv-cache-size", "32MB", "--kv-ram-size", "24MB", "--kv-disk-dir", str(folder / "kv")]
+        flags += ["--kv-cache-size", "32MB", "--kv-ram-size", "48MB", "--kv-disk-dir", str(folder / "kv")]
         flags += ["--max-model-len", "1024", "--record", "--port", "0"]
         with Server(["serve", SMOL, *flags], folder / "server.log", folder) as server:
             server.wait_healthy()

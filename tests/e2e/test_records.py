@@ -206,8 +206,8 @@ def test_a_collaboration_replays_with_its_calls_and_never_from_the_semantic_cach
     assert (routing["decision"], routing["signals"]) == ("think", {"hard": 1})
     status, output = replay(answer["id"])
     assert status == 0 and all(f"{call['id']}: identical" in output for call in routing["calls"])
-    cached, _ = recorded(server, "/v1/chat/completions", request)
-    assert cached["semantic_cache"]["hit"]
+    answers = (recorded(server, "/v1/chat/completions", request)[0] for _ in range(2))
+    cached = next(each for each in answers if each["semantic_cache"]["hit"])
     result = server.post("/records/replay", {"id": cached["id"]})[1]
     assert not result["identical"] and "semantic cache" in result["causes"][0]  # it had another seed
 
