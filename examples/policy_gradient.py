@@ -24,7 +24,7 @@ import transformers
 from greenroom.workers.broadcast.sender import UpdateError, WeightSender
 
 SERVED_TYPE = torch.bfloat16  # of SmolLM2's checkpoint, and most others
-PROMPTS = ["How many legs does a spider have?", "How many days are in a week?", "What is two plus three?"]
+PROMPTS = ["What is 12 + 30?", "What is 7 times 8?", "In which year did the Second World War end?"]
 
 
 def reward(text: str) -> float:

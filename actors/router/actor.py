@@ -352,6 +352,8 @@ class Router(Actor):
         if directive.edition.generation != self._gate.directive.edition.generation:
             for route in self._routes.values():
                 route.model_key = None  # it goes on with the new weights, and says from which token
+        for route in () if self._gate.is_open else self._unplaced:
+            route.heard_at = clock.now()  # a wait that was ordered says nothing of the engines' latency
         self._gate.follow(directive)
         self._fleet.follow(directive, pins=not self._has_nodes)
         if directive.flow == "keep":

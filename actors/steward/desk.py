@@ -100,7 +100,7 @@ class Desk:
 
     def hear(self, report: FleetReport) -> None:
         self.report = report
-        if self.is_heard and report.cache and not self.ledger.weights_key:
+        if self.is_heard and report.cache and report.cache.weights_key and not self.ledger.weights_key:
             with contextlib.suppress(RequestError):  # the next report will try again
                 self.commit(cache=report.cache, weights_key=report.cache.weights_key)
 

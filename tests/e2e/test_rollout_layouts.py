@@ -4,7 +4,7 @@ import pytest
 
 from support.checkpoints import write_checkpoint
 from support.rollouts import ADMIN_KEY, bits, complete, order, save, trained, update
-from support.server import Server
+from support.server import Server, wait_until
 
 FLAGS = ("--admin-key", ADMIN_KEY, "--kv-cache-size", "32MB", "--threads", 1)
 
@@ -12,9 +12,14 @@ FLAGS = ("--admin-key", ADMIN_KEY, "--kv-cache-size", "32MB", "--threads", 1)
 def test_expert_workers_take_the_new_weights_and_sleep_too(tmp_path):
     write_checkpoint(old := tmp_path / "old", "granitemoe")
     new = save(old, tmp_path / "new", trained(old, 1))
-    with Server(old, *FLAGS, "--expert-parallel-size", 2) as server, Server(new, *FLAGS) as fresh:
+    experts = ("--expert-parallel-size", 1, "--max-expert-parallel-size", 2)
+    with Server(old, *FLAGS, *experts) as server, Server(new, *FLAGS) as fresh:
         before = bits(complete(server))
         assert update(server, new)[0] == 200
+        order(server, "/scale_elastic_ep", {"expert_parallel_size": 2})  # the second was on standby
+        wait_until(
+            lambda: {row["state"] for row in server.get("/admin/experts")[1]["workers"]} == {"serving"}
+        )
         assert bits(complete(server)) == bits(complete(fresh)) != before
         order(server, "/sleep")
         assert {row["state"] for row in server.actors() if row["kind"] == "experts"} == {"asleep"}

@@ -18,6 +18,7 @@ import torch
 
 from greenroom.workers.broadcast.group import ARRIVED, C10D, Group
 
+_HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # the admin key goes to no proxy
 _POLL_S = 0.02
 _LAST_WORD_S = 5.0  # for the server to say why a collective failed
 
@@ -52,7 +53,7 @@ class WeightSender:
         url = f"{self._url}{path}?{urllib.parse.urlencode(query, doseq=True)}"
         request = urllib.request.Request(url, json.dumps(body or {}).encode(), self._headers)
         try:
-            with urllib.request.urlopen(request) as response:
+            with _HTTP.open(request) as response:
                 return json.load(response) if response.headers.get_content_subtype() == "json" else None
         except urllib.error.HTTPError as error:
             raise UpdateError(f"{path}: {error.code} {error.read().decode(errors='replace')}") from None
