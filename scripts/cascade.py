@@ -8,7 +8,6 @@ Each threshold is the median confidence on other problems of its task.
 
 import argparse
 import asyncio
-import itertools
 import json
 import random
 import re
@@ -25,14 +24,14 @@ LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 SIZES = {"small": 0.135, "large": 1.71}  # billions of parameters, which is what a token costs
 _STEPS = 200  # thresholds from 0 to 1, each a collaboration, so that one can be picked while serving
 _RESAMPLES = 2000
-# Without these, the small model explains at length and is cut off before its answer.
-_SHOTS = ("What is 1 + 4?", "5", "What is 1000 - 1?", "999", "What is 1 * 12?", "12")
+# Sums are lines to complete, since in a chat the small model gets next to none right.
+_SHOTS = "1 + 4 = 5\n1000 - 1 = 999\n1000 * 3 = 3000\n"
 
 
 class Problem(NamedTuple):
     question: str
     answer: float
-    shots: tuple[str, ...] = ()  # earlier questions and answers, in turn
+    is_chat: bool = True
 
 
 class Outcome(NamedTuple):
@@ -57,7 +56,7 @@ def arithmetic(count: int) -> list[Problem]:
     while len(problems) < count:
         b, a = sorted(rng.randrange(2, 10 ** rng.randint(1, 3)) for _ in range(2))
         sign, answer = rng.choice([("+", a + b), ("-", a - b), ("*", a * b)])
-        problems[Problem(f"What is {a} {sign} {b}?", answer, _SHOTS)] = None
+        problems[Problem(f"{_SHOTS}{a} {sign} {b} =", answer, is_chat=False)] = None
     return rng.sample(list(problems), count)
 
 
@@ -73,7 +72,9 @@ def topology(small: str, large: str, confidence: str) -> str:
 
 def is_right(reply: Json, problem: Problem) -> bool:
     """By the last number in the answer."""
-    numbers = re.findall(r"-?\d[\d,]*(?:\.\d+)?", reply["choices"][0]["message"]["content"])
+    [choice] = reply["choices"]
+    text = choice["message"]["content"] if problem.is_chat else choice["text"]
+    numbers = re.findall(r"-?\d[\d,]*(?:\.\d+)?", text)
     return bool(numbers) and float(numbers[-1].replace(",", "")) == problem.answer
 
 
@@ -85,10 +86,12 @@ async def run(
     async with aiohttp.ClientSession(url, connector=connector, timeout=patience) as session:
 
         async def ask(model: str, problem: Problem) -> Json:
-            turns = zip(itertools.cycle(("user", "assistant")), (*problem.shots, problem.question))
-            messages = [{"role": role, "content": text} for role, text in turns]
-            body = {"model": model, "messages": messages, "max_tokens": max_tokens, "temperature": 0}
-            async with session.post("/v1/chat/completions", json=body) as response:
+            body: Json = {"model": model, "max_tokens": max_tokens, "temperature": 0}
+            if problem.is_chat:
+                path, body["messages"] = "chat/completions", [{"role": "user", "content": problem.question}]
+            else:
+                path, body["prompt"], body["stop"] = "completions", problem.question, "\n"
+            async with session.post(f"/v1/{path}", json=body) as response:
                 reply: Json = await response.json()
             if response.status != 200:
                 raise ServerError(str(reply))
@@ -154,7 +157,7 @@ def main() -> None:
         parser.error("--gsm8k must be from 0 to 800, and --arithmetic from 0 to 10000")
     try:
         tasks = [
-            ("Arithmetic", arithmetic(arguments.arithmetic * 3 // 2 + 1), arguments.arithmetic, 32),
+            ("Arithmetic", arithmetic(arguments.arithmetic * 3 // 2 + 1), arguments.arithmetic, 12),
             ("GSM8K", gsm8k(arguments.data, arguments.gsm8k * 3 // 2 + 1), arguments.gsm8k, 256),
         ]
         with tempfile.TemporaryDirectory() as name:

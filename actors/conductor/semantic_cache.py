@@ -13,7 +13,7 @@ from greenroom.actors.conductor.job import Job
 from greenroom.actors.conductor.shelf import Shelf
 from greenroom.spec import clock
 from greenroom.spec.conducting import SemanticCacheSpec
-from greenroom.transport.messages import ChatPrompt, Delta, Progress, Usage, Wishes
+from greenroom.transport.messages import ChatPrompt, Delta, Generate, Progress, Usage, Wishes
 
 MOST_COMPARED = 2048  # of a context's newest entries, since streams wait meanwhile
 _ENTRY_BYTES = 1024  # at least what an entry takes besides its answer and vector
@@ -80,6 +80,8 @@ def _context(job: Job, target: str, versions: list[str | None]) -> bytes:
         outline=None,
         wishes=None,
     )
+    # As it would be had it come from another host, where a whole number in a float's field becomes a float.
+    rest = msgspec.msgpack.decode(msgspec.msgpack.encode(rest), type=Generate)
     chat = conversation.variables, history, last | {"content": _FIGURES.findall(conversation.question)}
     return blake3(msgspec.json.encode((job.order.model, target, versions, seed, rest, chat))).digest()
 

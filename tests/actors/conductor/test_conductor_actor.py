@@ -14,6 +14,7 @@ from greenroom.gateway.wishes import NO_DEFAULTS
 from greenroom.spec import clock
 from greenroom.spec.conducting import parse_conducting
 from greenroom.transport.actor import PeerDown
+from greenroom.transport.links import decode_message
 from greenroom.transport.messages import (
     Conduct,
     ControlRequest,
@@ -32,7 +33,7 @@ VECTORS = {"east": (2, 0), "nearly east": (1, 0.4), "north-east": (1, 1)}
 
 class Rig:
     def __init__(self, tables):
-        self.sent = []
+        self.sent, self.is_afar = [], False
         runtime = SimpleNamespace(
             send=lambda to, message: self.sent.append(message), post=None, run_job=None, ready=None
         )
@@ -51,6 +52,9 @@ class Rig:
     async def ask(self, model, text="Hi", version="1", **fields):
         body = msgspec.convert({"messages": [{"role": "user", "content": text}]} | fields, ChatBody)
         request = chat_request(body, NO_DEFAULTS)
+        self.is_afar = not self.is_afar  # every other one comes from a gateway on another host
+        if self.is_afar:
+            request = decode_message(msgspec.msgpack.encode(request))
         self.id = request.request_id
         return await self.tell(Conduct("gateway", model, request, {"a": version, "b": "1", "e": "1"}))
 
