@@ -93,6 +93,7 @@ def test_requests_made_from_the_openapi_document(brief, mode):
         if mode.is_positive or operation.body:  # only a body can break the schema
             send(operation)
     print(sorted(statuses.items()))
+    del statuses[401]  # of the routes that need the admin key
     assert statuses[200 if mode.is_positive else 400] > statuses.total() / 5
     assert_unharmed(brief)
 
