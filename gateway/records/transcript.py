@@ -64,7 +64,9 @@ class Strand:
         answer.logprobs += _logprobs(delta.logprobs)
         answer.prompt_logprobs += _logprobs(delta.prompt_logprobs)
         answer.vector = delta.vector or answer.vector
-        answer.finish_reason = delta.finish_reason
+        answer.finish_reason = (
+            None if delta.finish_reason == "abort" else delta.finish_reason
+        )  # an operator's
 
     def end(self, now_s: float) -> Answer:
         if not self._answer.finish_reason and not self._is_decoding:
@@ -144,6 +146,7 @@ class Transcript:
         count = len(request.prompts) * exchange.request.n if exchange.prompts else 0
         strands = [self._strands.get(index) or Strand(index, encoded_s) for index in range(count)]
         answers = [strand.end(end_s) for strand in strands]
+        is_whole = not exchange.num_open and all(answer.finish_reason for answer in answers)
         first = "conduct" if exchange.model.is_virtual else "encode"
         timeline = [Stage(name=first, start_s=0.0, end_s=round(encoded_s, 6))]
         return RequestRecord(
@@ -153,7 +156,7 @@ class Transcript:
             model=exchange.model.names[0],
             began=self._began,
             seconds=round(end_s, 6),
-            outcome="failed" if error else "aborted" if exchange.num_open else "completed",
+            outcome="failed" if error else "completed" if is_whole else "aborted",
             preview=preview(request.prompts[0]),
             first_token_s=self._first_token_s,
             prompt_tokens=exchange.prompt_tokens,

@@ -165,7 +165,8 @@ def test_restarts_show_and_the_tiers_count_their_hits(page, server):
     request = body(prompt=list(range(10, 75)), max_tokens=1)
     assert server.post("/v1/completions", request)[0] == 200
     visit(page, server)
-    assert page.locator(".stage path").count() == len(server.get("/console/state")[1]["links"]) > 5
+    expect(page.locator(".stage path")).to_have_count(len(server.get("/console/state")[1]["links"]))
+    assert page.locator(".actor").count() == len(server.actors())
     expect(page.locator("[data-tier=disk]")).to_contain_text("unused")
     killing(server, "worker")()
     expect(page.locator("[data-host=engine][data-state=running]")).to_contain_text("1 restart")

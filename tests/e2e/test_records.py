@@ -165,6 +165,15 @@ def test_failed_and_aborted_requests_are_recorded(server, replay):
     assert (record["outcome"], status) == ("aborted", 0) and "as far as the aborted request went" in output
 
 
+def test_an_answer_that_an_operator_ended_replays_as_far_as_it_went(server, replay):
+    stream = server.open("/v1/completions", body(stream=True, n=4, max_tokens=4000))
+    stream.peek(1)
+    assert server.call(ADMIN, "/pause?mode=abort", {})[0] == server.call(ADMIN, "/resume", {})[0] == 200
+    last = read_events(stream)[-1]
+    assert last["choices"][0]["finish_reason"] == "abort"
+    assert server.record(last["id"])["outcome"] == "aborted" and replay(last["id"])[0] == 0
+
+
 def test_an_edited_record_differs_where_it_was_edited(server, replay, tmp_path):
     _, record = recorded(server, "/v1/completions", body())
     record["answers"][0]["logprobs"][3] += 1e-9
@@ -206,8 +215,8 @@ def test_a_collaboration_replays_with_its_calls_and_never_from_the_semantic_cach
     assert (routing["decision"], routing["signals"]) == ("think", {"hard": 1})
     status, output = replay(answer["id"])
     assert status == 0 and all(f"{call['id']}: identical" in output for call in routing["calls"])
-    answers = (recorded(server, "/v1/chat/completions", request)[0] for _ in range(2))
-    cached = next(each for each in answers if each["semantic_cache"]["hit"])
+    cached, _ = recorded(server, "/v1/chat/completions", request)
+    assert cached["semantic_cache"]["hit"]
     result = server.post("/records/replay", {"id": cached["id"]})[1]
     assert not result["identical"] and "semantic cache" in result["causes"][0]  # it had another seed
 

@@ -48,7 +48,7 @@ export class Answer {
   message() {
     const message = { role: "assistant", content: this.#text.textContent };
     if (this.#thoughts.textContent) message.reasoning = this.#thoughts.textContent;
-    if (this.#finish && this.#finish !== "length" && this.#calls.length) {
+    if (["stop", "tool_calls"].includes(this.#finish) && this.#calls.length) {
       message.tool_calls = this.#calls.map(({ id, name, given }) => ({
         id,
         type: "function",
@@ -75,6 +75,7 @@ export class Answer {
       hasSpeed && chip(`${number((usage.completion_tokens - 1) / decodingS)} tok/s`),
       remarkChips(this.#last),
       this.#finish === "length" && chip("reached the token limit", "warn"),
+      this.#finish === "abort" && chip("ended by an operator", "warn"),
       wasStopped && chip("stopped", "warn"),
       link,
     );

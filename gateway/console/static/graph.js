@@ -4,11 +4,19 @@ import { byId, chip, fill, html, meter, setText, svg } from "./dom.js";
 import { count, percent, sum } from "./format.js";
 
 // A kind that is not here stands in the gateway's column.
-const COLUMNS = { tokenizer: 1, router: 2, planner: 2, balancer: 2, scheduler: 3, offloader: 3, worker: 4, drafter: 4, rank: 5, experts: 6 };
+const COLUMNS = [
+  ["gateway"],
+  ["tokenizer"],
+  ["router", "planner", "balancer", "steward"],
+  ["scheduler", "offloader", "receiver"],
+  ["worker", "drafter"],
+  ["rank"],
+  ["experts"],
+];
 const TONES = { running: "good", starting: "warn", restarting: "bad", unreachable: "bad" };
 const BOW = 26; // pixels, for a link within one column
 
-const columnOf = (actor) => COLUMNS[actor.kind] ?? 0;
+const columnOf = (actor) => Math.max(0, COLUMNS.findIndex((kinds) => kinds.includes(actor.kind)));
 const boxes = new Map(); // by actor
 const wires = svg("svg", { "aria-hidden": "true" });
 const stage = html("div.stage");
