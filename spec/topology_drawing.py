@@ -12,6 +12,7 @@ _TALKS_TO = {
     "scheduler": ("worker", "drafter"),
     "worker": ("rank",),
     "planner": ("router",),
+    "steward": ("router",),
     "experts": ("worker", "rank", "balancer"),
 }
 
