@@ -12,6 +12,7 @@ from greenroom.actors.router.actor import Router
 from greenroom.actors.run_folder import DEPLOYMENT_FILE
 from greenroom.actors.steward.actor import Steward
 from greenroom.spec.checkpoint import read_checkpoint
+from greenroom.spec.errors import SetupError
 from greenroom.spec.options import Deployment, WorkerOptions
 from greenroom.transport.actor import PeerDown, PeerUp
 from greenroom.transport.messages import (
@@ -104,6 +105,8 @@ class Stewarded(Cluster):
 
     def crash_front(self):
         """Its sequences and open orders end with it. An order to the supervisor may yet arrive."""
+        dead = self.actors[STEWARD].runtime
+        dead.send = dead.run_side_job = lambda *_: None  # or its procedures would act as they are collected
         for sender, to in list(self.links):
             if to in ("router", STEWARD, "jobs"):
                 del self.links[sender, to]
@@ -122,7 +125,12 @@ class Stewarded(Cluster):
             self.links["jobs", STEWARD].append(result)
 
     def supervise(self, order):
-        if isinstance(order, Relaunch) and self.launches.apply(order):
+        try:
+            hosts = isinstance(order, Relaunch) and self.launches.apply(order)
+        except SetupError as error:  # its sender is dead, and the next steward has swept the folder away
+            self.links["supervisor", STEWARD].append(StartFailed(order.generation, self.engines, str(error)))
+            return
+        if hosts:
             self.is_asleep = order.is_asleep
             for name in self.alive.keys() & self.engines:
                 self.kill(name)

@@ -202,3 +202,18 @@ def test_an_engine_whose_files_were_overwritten_does_not_serve_them_as_the_old_v
     assert not cluster.tokens[id]
     assert not done(cluster, UpdateFromFolder(str(shelf / "1"), "0:1")).error
     assert cluster.spans[id] == {0: "0:1"}
+
+
+def test_weights_that_were_started_but_never_committed_serve_nothing(shelf, tmp_path):
+    cluster = start(shelf, tmp_path)
+    cluster.ask(UpdateFromFolder(str(shelf / "1"), "0:1"))
+    cluster.run()
+    cluster.start("a")
+    cluster.crash_front()
+    cluster.run(but=["supervisor"])  # which has yet to hear that the engine is to go back
+    id = submit(cluster)
+    cluster.run(but=["supervisor"])
+    assert not cluster.tokens[id]
+    cluster.run()
+    cluster.settle()
+    cluster.assert_answered([id])
