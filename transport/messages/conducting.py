@@ -20,6 +20,7 @@ class Conduct(Message, frozen=True):
     model: str
     request: Generate
     versions: dict[str, str]  # by served name. One changes whenever that model's answers may
+    contexts: dict[str, int] = {}  # in tokens, by served name, of those that have been up
 
 
 class HandOver(Message, frozen=True):
