@@ -2,13 +2,11 @@
 
 import argparse
 from collections.abc import Mapping
-from pathlib import Path
 
 from greenroom.cli.lora_flags import lora_modules
+from greenroom.cli.tenant_checks import check_tenants
 from greenroom.spec.auto import Tenants
 from greenroom.spec.conducting import Conducting, check_models, upstream_key
-from greenroom.spec.errors import SetupError, suggest
-from greenroom.spec.keys import load_key_file
 from greenroom.spec.options import ServedModel
 from greenroom.spec.topology import Topology
 
@@ -42,10 +40,6 @@ def check_tasks(topology: Topology, node: str, models: Mapping[str, ServedModel]
 
 def _check_tenants(spec: Conducting, key_file: str | None) -> None:
     signals = spec.auto.signals if spec.auto else {}
-    uses = {f"[upstreams.{name}]": each.tenants or () for name, each in spec.upstreams.items()}
+    uses = {f"[upstreams.{name}]": each.tenants for name, each in spec.upstreams.items()}
     uses |= {f"[auto.signals.{name}]": s.tenants for name, s in signals.items() if isinstance(s, Tenants)}
-    known = {tenant.name for tenant in load_key_file(Path(key_file)).values()} if key_file else set()
-    for where, names in uses.items():
-        if unknown := set(names) - known:
-            cure = suggest(min(unknown), known) if known else "Declare tenants with --api-key-file."
-            raise SetupError(f"`tenants` in {where} has the unknown tenant {min(unknown)!r}.", cure)
+    check_tenants(uses, key_file)

@@ -12,6 +12,7 @@ from greenroom.cli.served_models import add_served_model_arguments, table_flags
 from greenroom.spec.conducting import check_models
 from greenroom.spec.errors import SetupError
 from greenroom.spec.logs import configure_logging
+from greenroom.spec.topology import MAIN_MODEL
 from greenroom.spec.topology_drawing import draw
 
 USAGE = "check NAME|FILE | export --kubernetes NAME|FILE [MODEL] [options]"
@@ -50,6 +51,8 @@ def run(arguments: argparse.Namespace) -> None:
 def _check(arguments: argparse.Namespace) -> None:
     topology = find_topology(arguments.topology)
     tables, nodes = table_flags(topology, arguments.topology), topology.nodes or [""]
+    if not tables:  # then it can only be served with a MODEL
+        topology = topology.placing(MAIN_MODEL, generates=True)
     for name, flags in tables.items():
         try:
             for node in nodes:

@@ -51,6 +51,11 @@ def test_nodes_and_the_links_between_them_are_drawn(check):
     }
 
 
+@pytest.mark.parametrize("tables", ['[auto]\ndefault = "m"', '[mcp.m]\ncommand = ["m"]\ntools = ["t"]'])
+def test_a_file_that_places_nothing_is_drawn_with_the_engine_that_it_will_get(check, tables):
+    assert "engine role both on _.engine" in rows(check(tables))
+
+
 def test_a_models_table_is_drawn_without_its_model_and_no_folder_is_made(check, tmp_path):
     drawing = rows(check('[models.m]\npath = "nobody/nothing"\nkv_disk_dir = "kv"'))
     assert "m.engine role both on m.engine model m, tiers in m.offloader" in drawing
