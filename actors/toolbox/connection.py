@@ -29,6 +29,7 @@ class _Life:
     is_settled: asyncio.Event = field(default_factory=asyncio.Event)  # it has a client, or never will
     is_over: asyncio.Event = field(default_factory=asyncio.Event)
     num_users: int = 0
+    num_calls: int = 0  # those of its users that may rightly take long
 
 
 class Connection:
@@ -38,29 +39,31 @@ class Connection:
         self._keepers: set[asyncio.Task[None]] = set()
 
     @contextlib.asynccontextmanager
-    async def use(self, timeout_s: float | None = None) -> AsyncIterator[Client]:
-        """A server that is silent for `timeout_s`, with nothing else to do for us, counts as hung."""
+    async def use(self, answer_within_s: float | None = None) -> AsyncIterator[Client]:
+        """A server that misses `answer_within_s` is hung, unless a call, which gives none, keeps it busy."""
         if self._life is None:
             self._life = _Life()
             self._keepers.add(keeper := asyncio.create_task(self._keep(self._life)))
             keeper.add_done_callback(self._keepers.discard)
-        life = self._life
+        life, is_call = self._life, answer_within_s is None
         life.num_users += 1
+        life.num_calls += is_call
         try:
             await life.is_settled.wait()
             if life.client is None:
                 raise UnreachableError
-            async with asyncio.timeout(timeout_s):
+            async with asyncio.timeout(answer_within_s):
                 yield life.client
         except LOST:
             self._retire(life, "was lost")
             raise
         except TimeoutError:
-            if life.num_users == 1:
+            if not life.num_calls:
                 self._retire(life, "does not answer")
             raise
         finally:
             life.num_users -= 1
+            life.num_calls -= is_call
             if life is not self._life and not life.num_users:
                 life.is_over.set()
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 import logging
 import os
 import sys
@@ -24,13 +25,19 @@ _MAX_EVENT_BYTES = 16 << 20
 _LONGEST_LOG_LINE = 2000
 
 
+def _likely_forms(secret: str) -> list[str]:
+    """Of "Bearer TOKEN", the token may come back alone. The log takes a key of many lines one by one."""
+    parts = [secret, secret.split()[-1], *map(str.strip, secret.splitlines())]
+    in_json = [json.dumps(part, ensure_ascii=ascii)[1:-1] for part in parts for ascii in (False, True)]
+    return parts + in_json
+
+
 class Transport:
     def __init__(self, name: str, server: McpServer) -> None:
         self.name = name
         self.server = server
         self._secrets = read_secrets(name, server)
-        # Of a header such as "Bearer TOKEN", the token may come back alone.
-        parts = {part for value in self._secrets.values() for part in (value, value.split()[-1])}
+        parts = {part for value in self._secrets.values() for part in _likely_forms(value)}
         self._hidden = sorted((part for part in parts if len(part) >= _SHORTEST_SECRET), key=len)[::-1]
 
     def redacted(self, text: str) -> str:

@@ -76,7 +76,7 @@ def over_http(folder, port=0):
         try:
             yield listener.getsockname()[1]
         finally:
-            server.should_exit = True
+            server.should_exit = server.force_exit = True  # a session keeps a stream open
             thread.join()
 
 

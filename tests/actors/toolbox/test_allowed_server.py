@@ -5,12 +5,13 @@ import json
 import logging
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import psutil
 import pytest
 
-from greenroom.actors.toolbox import connection, leash
+from greenroom.actors.toolbox import connection, leash, transports
 from greenroom.actors.toolbox.server import AllowedServer
 from greenroom.spec.mcp_servers import McpServer
 from greenroom.transport.messages import (
@@ -108,6 +109,30 @@ async def test_a_call_that_is_never_answered_times_out():
     assert (await call(rude(timeout_s=0.2), "ignore")).code == TIMED_OUT
 
 
+@pytest.mark.parametrize("is_calling", [False, True])
+async def test_a_silent_server_is_replaced_unless_a_call_may_be_keeping_it_busy(is_calling):
+    server = rude()
+    silent = psutil.Process(int((await call(server, "pid")).text))
+    silent.suspend()
+    other = asyncio.create_task(call(server, "pid") if is_calling else listing(server))
+    with pytest.raises(TimeoutError):
+        async with server._connection("a").use(answer_within_s=0.05) as client:
+            await client.list_tools(cache_mode="refresh")
+    silent.resume()
+    await other
+    assert ((await call(server, "pid")).text == str(silent.pid)) == is_calling
+
+
+async def test_a_secret_is_hidden_line_by_line_and_in_json(monkeypatch, caplog):
+    caplog.set_level(logging.INFO, "greenroom")
+    monkeypatch.setenv("RUDE_TOKEN", key := 'first-line-of-key\nsecond "line" of it\nend')
+    server, said = rude(), {"content": [], "structuredContent": {"key": key}}
+    assert (await call(server, "say", said)).text == '{"key":"[secret]"}'
+    await call(server, "die")
+    await asyncio.to_thread(wait_until, lambda: "Exited with status" in caplog.text, 30)
+    assert "line" not in " ".join(caplog.messages)
+
+
 @pytest.mark.parametrize("program", ["exit(3)", "import sys; sys.stdin.read()"])
 async def test_a_program_that_is_no_mcp_server_gives_an_error(program):
     server = rude(command=(sys.executable, "-S", "-c", program), connect_timeout_s=0.3)
@@ -123,6 +148,17 @@ async def test_an_http_server_is_sent_its_token_and_is_found_again_after_it_was_
     with mcp_server.over_http(tmp_path, port):
         await asyncio.sleep(0.01)
         assert not (await call(server, "whoami")).is_error
+
+
+async def test_a_call_runs_once_after_an_http_server_forgot_its_session(tmp_path, monkeypatch, caplog):
+    """Only the older protocol has sessions."""
+    monkeypatch.setattr(transports, "Client", partial(transports.Client, mode="legacy"))
+    with mcp_server.over_http(tmp_path) as port:
+        server = AllowedServer("web", McpServer(("add",), url=f"http://127.0.0.1:{port}/mcp"))
+        assert (await call(server, "add", {"a": 1, "b": 1})).text == "2"
+    with mcp_server.over_http(tmp_path, port):
+        assert (await call(server, "add", {"a": 1, "b": 2})).text == "3"
+    assert (tmp_path / "journal").read_text() == "add 1 1\nadd 1 2\n" and "was lost" in caplog.text
 
 
 def test_a_grandchild_that_ignores_everything_ends_when_the_input_does():
