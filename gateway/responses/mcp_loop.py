@@ -81,10 +81,12 @@ class McpLoop:
             finally:
                 call.facts.update(reply.token_counts(), id=self._first.request_id, rounds=self._num_rounds)
                 self._end_session()
-            if not body.stream:
-                run_events(last)
-                return await write_whole(call, reply.response)
-            await finish(call, self._stream, encode_events(last))
+            call.is_under_way = True
+            with self._service.hold_place(call, self._model):  # which bounds the answers that nobody reads
+                if not body.stream:
+                    run_events(last)
+                    return await write_whole(call, reply.response)
+                await finish(call, self._stream, encode_events(last))
         return self._stream
 
     async def _run_approved(self, reply: McpReply, approved: list[ToolCall]) -> None:

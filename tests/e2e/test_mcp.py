@@ -17,11 +17,13 @@ from pydantic import TypeAdapter
 from tokenizers import Tokenizer
 
 from support import mcp_server
+from support.adapters import write_adapter
 from support.chat_models import FAMILIES
 from support.server import Server, wait_until
 
 EVENT = TypeAdapter(ResponseStreamEvent)
 POOL_TOKENS = 4096
+ADMIN = {"Authorization": "Bearer admin"}
 WEATHER = {"type": "function", "name": "weather", "parameters": {"type": "object", "maxProperties": 0}}
 TOPOLOGY = """
 [auto]
@@ -52,7 +54,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(tiny, folder):
     (keys := folder / "keys.toml").write_text(
-        '[tenants.own]\nkeys = "unused"\n[tenants.other]\nkeys = "other"\n'
+        '[tenants.own]\nkeys = "unused"\n[tenants.other]\nkeys = "other"\nshare = 1e-9\n'
     )
     keys.chmod(0o600)
     with mcp_server.over_http(folder) as port, socket.socket() as closed:
@@ -63,6 +65,7 @@ def server(tiny, folder):
         flags = ["--topology", folder / "topology.toml", "--api-key-file", keys, "--threads", 1]
         flags += ["--served-model-name", "tiny", "--chat-template", FAMILIES["hermes"].template]
         flags += ["--kv-cache-size", POOL_TOKENS * 256, "--max-model-len", 2048, "--kv-session-quota", 0.5]
+        flags += ["--enable-lora", "--lora-modules", f"tuned={write_adapter(folder / 'tuned', tiny)}"]
         env = {"TEST_TOKEN": "a-long-secret", "GREENROOM_ADMIN_KEY": "admin", "HF_TOKEN": "hub"}
         with Server(tiny, *flags, env=env) as running:
             running.web_url = f"http://127.0.0.1:{port}/mcp"
@@ -126,7 +129,7 @@ def total(call):
 
 
 def metric(server, name, **labels):
-    with server.open("/metrics", headers={"Authorization": "Bearer admin"}) as page:
+    with server.open("/metrics", headers=ADMIN) as page:
         families = text_string_to_metric_families(page.read().decode())
     samples = (sample for family in families for sample in family.samples if sample.name == name)
     return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
@@ -278,6 +281,21 @@ def test_another_tenant_does_not_see_the_server(server):
         server.client.with_options(api_key="other").responses.create(**asking(server, mcp()))
 
 
+def test_an_answer_counts_in_its_tenants_share_until_it_is_read(server):
+    other, small = {"Authorization": "Bearer other"}, {"model": "tiny", "prompt": "Go", "max_tokens": 1}
+
+    def status():
+        with server.open("/v1/completions", small, other) as answer:
+            return answer.status
+
+    tools = [mcp("add", "x" * (15 << 20), label="web")]  # which the response repeats, and no socket holds
+    with server.open(
+        "/v1/responses", {"input": "Go", "tools": tools, "max_output_tokens": 16}, other
+    ) as unread:
+        assert (unread.status, status()) == (200, 429)
+    wait_until(lambda: status() == 200)
+
+
 def test_a_server_that_is_down_leaves_the_others_usable(server):
     response, _ = streamed(server, mcp(label="down"), mcp("add"))
     assert (response.output[0].error, calls(response)[0].status) == (
@@ -336,6 +354,28 @@ def test_a_child_has_no_keys_and_dies_with_the_toolbox_whose_call_then_fails(ser
     assert "The toolbox stopped" in calls(running.result())[0].error.message
     wait_until(lambda: not process.is_running() or process.status() == psutil.STATUS_ZOMBIE)
     assert calls(create(server, mcp(label="web")))[0].status == "completed"
+
+
+def test_an_adapter_that_is_unloaded_while_a_tool_runs_fails_the_next_round(server, folder, journal):
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(create, server, mcp("wait"), model="tuned")
+        wait_until(lambda: journal() or running.done())
+        with server.open("/v1/unload_lora_adapter", {"lora_name": "tuned"}, ADMIN) as unloaded:
+            assert unloaded.status == 200
+        (folder / "go").touch()
+    response = running.result()
+    assert (response.status, calls(response)[0].output) == ("failed", "went")
+    assert "unloaded" in response.error.message
+
+
+def test_a_gateway_that_dies_has_its_call_cancelled(server, journal):
+    with server.open("/admin/actors", headers=ADMIN) as rows:
+        gateway = next(row for row in json.load(rows) if row["kind"] == "gateway")
+    with server.client.responses.create(**asking(server, mcp("wait")), stream=True):
+        wait_until(journal)
+        os.kill(gateway["pid"], signal.SIGKILL)
+        wait_until(lambda: journal() == ["waiting", "cancelled"], timeout_s=30)  # before its own timeout
+    server.wait_healthy()
 
 
 def test_a_shutdown_lets_the_loop_finish(server, folder, journal):
