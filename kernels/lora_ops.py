@@ -8,7 +8,11 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
 
 from greenroom.kernels.ops import Gating, Matrix, Tensor
-from greenroom.kernels.weights import Array
+from greenroom.kernels.weights import GROUP, Array
+from greenroom.spec.block_layout import FLOAT_BYTES
+from greenroom.spec.sizes import round_up
+
+CPU_RANK_STEP, GPU_RANK_STEP = 4, 16  # the kernels pad a rank with zeros to a multiple of this
 
 
 class DeltaShape(NamedTuple):
@@ -17,6 +21,13 @@ class DeltaShape(NamedTuple):
     slots: int
     max_rank: int
     activation_dtype: str
+
+    def bytes_held(self, on_gpu: bool) -> int:
+        if on_gpu:
+            values = round_up(self.max_rank, GPU_RANK_STEP) * (self.inputs + self.outputs)
+            return FLOAT_BYTES[self.activation_dtype] * self.slots * values
+        widths = round_up(self.inputs, GROUP) + round_up(self.outputs, GROUP)
+        return FLOAT_BYTES["float32"] * self.slots * round_up(self.max_rank, CPU_RANK_STEP) * widths
 
 
 class Deltas(Protocol):
@@ -47,4 +58,3 @@ class LoraBackend(Protocol):
     """A back end whose ops have `lora`."""
 
     def deltas(self, shape: DeltaShape) -> Deltas: ...
-    def delta_bytes(self, shape: DeltaShape) -> int: ...

@@ -11,7 +11,7 @@ import numpy as np
 
 from greenroom.kernels.backend import BackendUnavailableError, Capacity, Forward, Span, WholeSequence
 from greenroom.kernels.cpu.cache import CpuCache
-from greenroom.kernels.cpu.lora import CpuDeltas, delta_bytes
+from greenroom.kernels.cpu.lora import CpuDeltas
 from greenroom.kernels.cpu.memory import Arena, reserve_small
 from greenroom.kernels.cpu.recorder import PackedMatrix, Recorder
 from greenroom.kernels.draft_ops import Pass, PassExecutor, Places, Ring
@@ -160,9 +160,6 @@ class CpuBackend:
 
     def deltas(self, shape: DeltaShape) -> CpuDeltas:
         return CpuDeltas(self._native, shape, self._arena.take)
-
-    def delta_bytes(self, shape: DeltaShape) -> int:
-        return delta_bytes(shape)
 
     def sampler(self, params: SamplingParams, prompt_length: int) -> Any:
         return self._native.Sampler(

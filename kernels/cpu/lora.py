@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from greenroom.kernels.lora_ops import Adapted, DeltaShape
+from greenroom.kernels.lora_ops import CPU_RANK_STEP, Adapted, DeltaShape
 from greenroom.kernels.ops import Gating
 from greenroom.kernels.weights import GROUP, Array
 from greenroom.spec.sizes import round_up
@@ -14,17 +14,10 @@ from greenroom.spec.sizes import round_up
 if TYPE_CHECKING:
     from greenroom.kernels.cpu.recorder import Recorder, Symbol, Value
 
-_RANK_STEP = 4  # the kernel's
-
-
-def delta_bytes(shape: DeltaShape) -> int:
-    widths = round_up(shape.inputs, GROUP) + round_up(shape.outputs, GROUP)
-    return 4 * shape.slots * round_up(shape.max_rank, _RANK_STEP) * widths
-
 
 class CpuDeltas:
     def __init__(self, native: ModuleType, shape: DeltaShape, allocate: Callable[[int], Array]) -> None:
-        max_rank = round_up(shape.max_rank, _RANK_STEP)
+        max_rank = round_up(shape.max_rank, CPU_RANK_STEP)
         self._ranks = np.zeros(shape.slots, np.int32)
         self._a, self._b = (
             allocate(4 * shape.slots * max_rank * round_up(width, GROUP))
@@ -36,7 +29,7 @@ class CpuDeltas:
 
     def write(self, slot: int, a: Array, b: Array) -> None:
         a, columns = (
-            np.pad(each, ((0, -len(each) % _RANK_STEP), (0, -each.shape[1] % GROUP))) for each in (a, b.T)
+            np.pad(each, ((0, -len(each) % CPU_RANK_STEP), (0, -each.shape[1] % GROUP))) for each in (a, b.T)
         )
         self._a[slot, : a.size] = a.ravel()
         self._b[slot, : columns.size] = columns.reshape(len(a), -1, GROUP).swapaxes(0, 1).ravel()

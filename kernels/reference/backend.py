@@ -81,9 +81,6 @@ class ReferenceBackend:
     def deltas(self, shape: DeltaShape) -> ReferenceDeltas:
         return ReferenceDeltas()
 
-    def delta_bytes(self, shape: DeltaShape) -> int:
-        return 4 * shape.slots * shape.max_rank * (shape.outputs + shape.inputs)
-
     def sampler(self, params: SamplingParams, prompt_length: int) -> ReferenceSampler:
         return ReferenceSampler(params, prompt_length)
 

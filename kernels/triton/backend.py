@@ -53,9 +53,6 @@ class TritonBackend:
     def deltas(self, shape: DeltaShape) -> lora.TritonDeltas:
         return lora.TritonDeltas(self.device, shape)
 
-    def delta_bytes(self, shape: DeltaShape) -> int:
-        return lora.delta_bytes(shape)
-
     def sampler(self, params: SamplingParams, prompt_length: int) -> SequenceSampler:
         return SequenceSampler(params, prompt_length)
 

@@ -8,23 +8,17 @@ import numpy as np
 import torch
 
 from greenroom.kernels.backend import NO_ADAPTER, Span
-from greenroom.kernels.lora_ops import Adapted, DeltaShape
+from greenroom.kernels.lora_ops import GPU_RANK_STEP, Adapted, DeltaShape
 from greenroom.kernels.ops import Gating
 from greenroom.kernels.triton.device import Device
 from greenroom.kernels.triton.inputs import for_each_row
-from greenroom.kernels.triton.low_rank import RANK_STEP, SPLIT, add_low_rank
+from greenroom.kernels.triton.low_rank import SPLIT, add_low_rank
 from greenroom.kernels.triton.symbols import Symbol, Value
 from greenroom.kernels.weights import Array
-from greenroom.spec.block_layout import FLOAT_BYTES
 from greenroom.spec.sizes import ceil_div, round_up
 
 if TYPE_CHECKING:
     from greenroom.kernels.triton.recorder import Recorder
-
-
-def delta_bytes(shape: DeltaShape) -> int:
-    values = shape.slots * round_up(shape.max_rank, RANK_STEP) * (shape.inputs + shape.outputs)
-    return FLOAT_BYTES[shape.activation_dtype] * values
 
 
 class TritonDeltas:
@@ -32,14 +26,14 @@ class TritonDeltas:
 
     def __init__(self, device: Device, shape: DeltaShape) -> None:
         self._device = device
-        max_rank, dtype = round_up(shape.max_rank, RANK_STEP), getattr(torch, shape.activation_dtype)
+        max_rank, dtype = round_up(shape.max_rank, GPU_RANK_STEP), getattr(torch, shape.activation_dtype)
         self.ranks = device.empty((shape.slots,), torch.int32).zero_()
         self.a, self.b = (
             device.empty((shape.slots, max_rank, width), dtype) for width in (shape.inputs, shape.outputs)
         )
 
     def write(self, slot: int, a: Array, b: Array) -> None:
-        rank = round_up(len(a), RANK_STEP)
+        rank = round_up(len(a), GPU_RANK_STEP)
         for target, values in ((self.a, a), (self.b, b.T)):
             padded = torch.from_numpy(np.pad(values, ((0, rank - len(values)), (0, 0))))
             self._device.submit(partial(target[slot, :rank].copy_, padded.to(target.dtype).contiguous()))

@@ -9,9 +9,9 @@ import torch
 import triton
 import triton.language as tl
 
+from greenroom.kernels.lora_ops import GPU_RANK_STEP
 from greenroom.kernels.triton.numerics import Pointer, Scalar, Tile, dot
 
-RANK_STEP = 16  # ranks are padded with zeros to a multiple of this
 SPLIT = 1024  # inputs to a program. One for all of them would leave a decode step waiting on its loads
 _ROWS, _INPUTS, _OUTPUTS = 32, 64, 128
 
@@ -104,8 +104,8 @@ def add_low_rank(
     """`a` is [slot][rank][inputs] and `b` [slot][rank][outputs]. `hidden` gets A x as [row][split][rank]."""
     (slots, max_rank, inputs), outputs = a.shape, out.shape[1]
     tiles, splits = triton.cdiv(len(x), _ROWS), triton.cdiv(inputs, SPLIT)
-    shape = {"MAX_RANK": max_rank, "SPLITS": splits, "ROWS": _ROWS, "RANKS": RANK_STEP}
-    _shrink_kernel[tiles, slots, splits * max_rank // RANK_STEP](
+    shape = {"MAX_RANK": max_rank, "SPLITS": splits, "ROWS": _ROWS, "RANKS": GPU_RANK_STEP}
+    _shrink_kernel[tiles, slots, splits * max_rank // GPU_RANK_STEP](
         x, x.stride(0), len(x), row_slots, ranks, a, inputs, hidden, SPLIT=SPLIT, INPUTS=_INPUTS, **shape
     )
     _expand_kernel[tiles, slots, triton.cdiv(outputs, _OUTPUTS)](

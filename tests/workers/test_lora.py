@@ -79,10 +79,20 @@ def test_a_gguf_file_takes_the_adapter_of_its_original(tmp_path):
     assert_matches(tmp_path / "model.gguf", tmp_path / "adapter", oracle_logits(model, SHORT))
 
 
-@pytest.mark.parametrize("family", ["llama", "deepseek_v3", "qwen3_next", "granite_hybrid_dense"])
-def test_ranks_match_peft(family, tmp_path):
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        ("llama", Layout(tensor=2, pipeline=2)),
+        ("llama", Layout(tensor=6, context=2)),  # three ranks to a KV head
+        ("deepseek_v3", Layout(tensor=2)),
+        ("deepseek_v3", Layout(tensor=2, context=2)),
+        ("qwen3_next", Layout(tensor=2)),
+        ("granite_hybrid_dense", Layout(tensor=2)),
+    ],
+    ids=str,
+)
+def test_ranks_match_peft(family, layout, tmp_path):
     model = peft_adapter(tmp_path / "adapter", FAMILIES[family](tmp_path))
-    layout = Layout(tensor=2, pipeline=2 if family == "llama" else 1)
     engine = RankedEngine(tmp_path, layout, kv_cache_dtype="float32", enable_lora=True)
     logits = logits_with(engine, install(engine, tmp_path / "adapter"), SHORT, 19)
     assert np.abs(logits - oracle_logits(model, SHORT)).max() < 1e-3

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from greenroom.kernels.backend import Backend, Forward
-from greenroom.kernels.lora_ops import Adapted, Deltas, DeltaShape, LoraBackend
+from greenroom.kernels.backend import Backend, DeviceBackend, Forward
+from greenroom.kernels.lora_ops import Adapted, Deltas, LoraBackend
 from greenroom.kernels.ops import Matrix
 from greenroom.spec.adapter import read_adapter
 from greenroom.spec.checkpoint import Checkpoint
@@ -16,11 +16,10 @@ from greenroom.spec.options import WorkerOptions
 from greenroom.spec.parallel import Share
 from greenroom.workers.adapters.ops import adapted
 from greenroom.workers.adapters.prepared import Prepared, prepare
-from greenroom.workers.adapters.targets import module_key, survey
+from greenroom.workers.adapters.targets import delta_shape, module_key, room_bytes, survey
 from greenroom.workers.loading.shares import Origin
 from greenroom.workers.loading.sources import open_source
 from greenroom.workers.loading.weights import Weights
-from greenroom.workers.models import MODELS
 
 log = logging.getLogger(__name__)
 
@@ -38,15 +37,16 @@ class Adapters:
         self._backend = backend
         self._checkpoint = checkpoint
         self._names = open_source(checkpoint)
-        self._num_slots, self._max_rank = options.max_loras, options.max_lora_rank
+        self._options = options
         self._dtype = activation_dtype
-        self.shapes = {module_key(each.module) or "": each.shape for each in self._survey(Share())}
+        whole = survey(checkpoint.config, self._names, Share())
+        self.shapes = {module_key(each.module) or "": each.shape for each in whole}
         self._deltas: list[tuple[str, Origin, Deltas]] = []  # by module key. A module may have several
         self._slots: dict[str, int] = {}  # by id
 
     def bytes_of(self, share: Share) -> int:
-        """Of all slots, full or not."""
-        return sum(self._backend.delta_bytes(self._shape(origin)) for origin in self._survey(share))
+        origins = survey(self._checkpoint.config, self._names, share)
+        return room_bytes(origins, self._options, self._dtype, isinstance(self._backend, DeviceBackend))
 
     def build(self, model: Callable[[Weights], Forward], weights: Weights) -> Forward:
         """The model, with empty slots beside each matrix that can take an adapter."""
@@ -61,7 +61,7 @@ class Adapters:
 
     @property
     def has_room(self) -> bool:
-        return len(self._slots) < self._num_slots
+        return len(self._slots) < self._options.max_loras
 
     def slot(self, id: str) -> int:
         return self._slots[id]
@@ -70,7 +70,7 @@ class Adapters:
         """Slow, and changes nothing."""
         adapter = read_adapter(folder)
         largest = np.finfo(np.float16 if self._dtype == "float16" else np.float32).max
-        prepared = prepare(adapter, self.shapes, self._max_rank, float(largest))
+        prepared = prepare(adapter, self.shapes, self._options.max_lora_rank, float(largest))
         # An adapter records only its base's name, which a copy, a quantisation or a fine-tune does not keep.
         if Path(adapter.base).name.casefold() not in self._checkpoint.path.casefold():
             log.warning(
@@ -84,10 +84,10 @@ class Adapters:
             return
         if not self.has_room:
             raise SetupError(
-                f"{self._num_slots} adapters are loaded, which is all that --max-loras allows.",
+                f"{self._options.max_loras} adapters are loaded, which is all that --max-loras allows.",
                 "Unload one, or raise it.",
             )
-        slot = min(set(range(self._num_slots)) - set(self._slots.values()))
+        slot = min(set(range(self._options.max_loras)) - set(self._slots.values()))
         for key, origin, deltas in self._deltas:
             if key in prepared.modules:
                 a, b = prepared.modules[key]
@@ -103,14 +103,6 @@ class Adapters:
     def _attach(self, matrix: Matrix, origin: Origin) -> Matrix:
         if not (key := module_key(origin.module)):
             return matrix
-        deltas = self._backend.deltas(self._shape(origin))
+        deltas = self._backend.deltas(delta_shape(origin, self._options, self._dtype))
         self._deltas.append((key, origin, deltas))
         return Adapted(matrix, deltas)
-
-    def _shape(self, origin: Origin) -> DeltaShape:
-        inputs = len(range(origin.shape[1])[origin.columns])
-        return DeltaShape(len(origin.rows), inputs, self._num_slots, self._max_rank, self._dtype)
-
-    def _survey(self, share: Share) -> list[Origin]:
-        config = self._checkpoint.config
-        return survey(self._names, share, lambda weights: MODELS[config.family](config, weights))

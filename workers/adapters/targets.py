@@ -1,13 +1,16 @@
 """Which of a model's matrices can take an adapter, and under what names."""
 
 import re
-from collections.abc import Callable, Container
+from collections.abc import Container
 
+from greenroom.kernels.lora_ops import DeltaShape
 from greenroom.kernels.ops import Matrix
+from greenroom.spec.model_config import ModelConfig
+from greenroom.spec.options import WorkerOptions
 from greenroom.spec.parallel import Share
 from greenroom.workers.loading.shares import Origin
 from greenroom.workers.loading.weighing import weigh
-from greenroom.workers.loading.weights import Weights
+from greenroom.workers.models import MODELS
 
 # A model that also reads images keeps its text model under a longer name.
 _IN_A_LAYER = re.compile(r"(?:language_model\.model|model\.language_model|model)\.(layers\.\d+\..+)")
@@ -22,16 +25,28 @@ def module_key(name: str) -> str | None:
     return match[1].replace(".block_sparse_moe.", ".mlp.").replace(".forget_gate.", ".")
 
 
-def survey(names: Container[str], share: Share, build: Callable[[Weights], object]) -> list[Origin]:
+def survey(config: ModelConfig, names: Container[str], share: Share) -> list[Origin]:
     """The matrices of a share that can take one. No weight is read."""
     origins = []
 
     def note(matrix: Matrix, origin: Origin) -> Matrix:
         if module_key(origin.module):
             origins.append(origin)
+        return matrix
 
-    weigh(names, Share(share.layout, share.rank, has_experts=False), lambda each: build(each.adapting(note)))
+    without_experts = Share(share.layout, share.rank, has_experts=False)
+    weigh(names, without_experts, lambda weights: MODELS[config.family](config, weights.adapting(note)))
     return origins
+
+
+def delta_shape(origin: Origin, options: WorkerOptions, activation_dtype: str) -> DeltaShape:
+    inputs = len(range(origin.shape[1])[origin.columns])
+    return DeltaShape(len(origin.rows), inputs, options.max_loras, options.max_lora_rank, activation_dtype)
+
+
+def room_bytes(origins: list[Origin], options: WorkerOptions, activation_dtype: str, on_gpu: bool) -> int:
+    """Of all slots, full or not."""
+    return sum(delta_shape(origin, options, activation_dtype).bytes_held(on_gpu) for origin in origins)
 
 
 def why_not(name: str) -> str:
