@@ -22,10 +22,11 @@ class _Module(msgspec.Struct, forbid_unknown_fields=True):
     base_model_name: str | None = None
 
 
-def add_lora_arguments(parser: argparse.ArgumentParser) -> None:
+def add_lora_arguments(parser: argparse.ArgumentParser, with_modules: bool = True) -> None:
     add, defaults = parser.add_argument_group("LoRA").add_argument, WorkerOptions()
     add("--enable-lora", action=argparse.BooleanOptionalAction, default=False, help="serve LoRA adapters")
-    add("--lora-modules", nargs="+", metavar="NAME=FOLDER", help="PEFT adapters to serve from the start")
+    if with_modules:
+        add("--lora-modules", nargs="+", metavar="NAME=FOLDER", help="PEFT adapters to serve from the start")
     for flag, most, meaning in (
         ("max_loras", 256, "the most adapters loaded at once"),
         ("max_lora_rank", 1024, "the highest rank of any"),
@@ -35,7 +36,7 @@ def add_lora_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def with_lora(options: WorkerOptions, flags: argparse.Namespace) -> WorkerOptions:
-    given = [flag for flag in LORA_FLAGS[1:] if getattr(flags, flag)]
+    given = [flag for flag in LORA_FLAGS[1:] if getattr(flags, flag, None)]
     if given and not flags.enable_lora:
         raise SetupError(f"{flag_name(given[0])} needs --enable-lora.", "Add that, or leave it out.")
     limits = {flag: getattr(flags, flag) for flag in given if flag != "lora_modules"}

@@ -145,7 +145,7 @@ class Exchanges:
     @contextlib.contextmanager
     def _running(self, exchange: Exchange, is_under_way: bool) -> Iterator[None]:
         model, tenant, request = exchange.model, exchange.tenant, exchange.request
-        if not (is_under_way and model.refusal == DRAINING):
+        if not (is_under_way and model.base.refusal == DRAINING):
             model.check_up()
         answers, tokens = max(1, exchange.num_open), sum(map(_likely_tokens, request.prompts))
         if not is_under_way:
@@ -202,7 +202,7 @@ class Exchanges:
         if exchange := self._open.get(message.request_id):
             witness = exchange.witness
             exchange.prompts = witness.accepted(message.prompts) if witness else message.prompts
-            base = exchange.model.parent or exchange.model
+            base = exchange.model.base
             exchange.remarks["weight_version"] = base.edition.weight_version  # until a token says otherwise
             self._set_queued_tokens(exchange, exchange.prompt_tokens)
             exchange.wake()

@@ -27,6 +27,11 @@ class Model:
     is_virtual: bool = False  # then `send` leads to the conductor
 
     @property
+    def base(self) -> "Model":
+        """Its state is always current, while an adapter's is as of when it was looked up."""
+        return self.parent or self
+
+    @property
     def edition(self) -> Edition:
         return self.status.edition if self.status else Edition()
 
@@ -40,8 +45,8 @@ class Model:
         return self.status.cache.max_model_len if self.status and self.status.cache else None
 
     def check_up(self) -> None:
-        if self.refusal:
-            raise RequestError(self.refusal, status=503)
+        if refusal := self.base.refusal:
+            raise RequestError(refusal, status=503)
 
     def check_serving(self) -> None:
         """A model that is up but has no engine still admits requests, which wait for one."""

@@ -99,9 +99,7 @@ class Runner:
                 state.tokens.append(~unsettled.growths[slot].row)
             state.tokens.extend(draft)
             state.num_guesses = len(draft)
-            if adapter := self._admissions[
-                slot
-            ].adapter:  # at each step, so never a slot that has changed hands
+            if adapter := self._admissions[slot].adapter:  # at each step, since its slot may change hands
                 assert self.adapters is not None
                 state.adapter = self.adapters.slot(adapter)
             if start > self._ends[slot]:  # cached blocks stand for those between

@@ -8,6 +8,7 @@ import pytest
 
 from greenroom.actors.topologies import SHIPPED
 from greenroom.spec.machine import allowed_cpus
+from support.adapters import write_adapter
 from support.checkpoints import write_checkpoint
 from support.server import Server, wait_until
 from support.serving import answer, body, frozen, read_events, with_worker
@@ -52,9 +53,9 @@ def plain(target):
         return answers(server)
 
 
-def answers(server):
+def answers(server, **more):
     with ThreadPoolExecutor(2) as pool:
-        return list(pool.map(lambda fields: answer(server, **fields), REQUESTS))
+        return list(pool.map(lambda fields: answer(server, **fields, **more), REQUESTS))
 
 
 def serving(target, folder, *flags, pause_s=0):
@@ -71,6 +72,20 @@ def test_a_copy_of_the_model_is_always_right_at_any_temperature(target, plain, t
         assert server.metric("vllm:spec_decode_num_accepted_tokens_per_pos_total") == server.metric(ACCEPTED)
         assert answers(server) == plain and "Traceback" not in server.log()
         assert (server.log().count("KV cache:"), server.log().count("Draft model: KV cache:")) == (2, 1)
+
+
+def test_a_draft_model_changes_no_bit_of_an_adapters_answers(target, tmp_path):
+    lora = (
+        "--enable-lora",
+        "--lora-modules",
+        f"tuned={write_adapter(tmp_path / 'a', target[0], spread=0.03)}",
+    )
+    with Server(target[0], "--speculative", "off", *SIZES, *lora) as server:
+        expected, base = answers(server, model="tuned"), answers(server)
+    with serving(target, tmp_path, "--draft-model", target[0], "--speculative", "model", *lora) as server:
+        assert answers(server, model="tuned") == expected != base
+        assert 0 < server.metric(ACCEPTED, guesser="model") < server.metric(VERIFIED)
+        assert answers(server) == base and server.log().count("LoRA: room") == 1
 
 
 @pytest.mark.skipif(len(allowed_cpus()) < 2, reason="the drafter needs a core of its own")

@@ -1,6 +1,7 @@
 """The gateway's bookkeeping, on invented messages from the tokenizer."""
 
 import contextlib
+import dataclasses
 import json
 
 import pytest
@@ -8,7 +9,7 @@ import pytest
 from greenroom.gateway.access import SOLE_TENANT
 from greenroom.gateway.exchange import MAX_BACKLOG, Exchanges
 from greenroom.gateway.metrics import NO_ENGINE, Metrics
-from greenroom.gateway.models import Model
+from greenroom.gateway.models import DRAINING, Model
 from greenroom.gateway.openai.replies import CompletionReply
 from greenroom.gateway.openai.requests import CompletionBody, StreamOptions
 from greenroom.gateway.openai.translate import completion_request
@@ -65,6 +66,20 @@ async def test_a_backlog_holds_the_request_until_it_is_read(front):
         assert front.actions == ["hold"]
         assert len(await exchange.read()) == 2 * MAX_BACKLOG
     assert front.actions == ["hold", "resume", "abort"]
+
+
+def test_an_adapter_that_was_looked_up_earlier_is_down_when_its_model_is(front):
+    """A tool loop keeps it between rounds, and nobody would answer the next."""
+    base, request = front.model, completion_request(CompletionBody(prompt="x"), GenerationDefaults())
+    adapter = dataclasses.replace(base, parent=base, adapter="id")
+    base.refusal = DRAINING
+    with front.exchanges.open(adapter, SOLE_TENANT, request, is_under_way=True):
+        base.refusal = "It is down."
+    with (
+        pytest.raises(RequestError, match="is down"),
+        front.exchanges.open(adapter, SOLE_TENANT, request, True),
+    ):
+        pass
 
 
 async def test_a_finished_request_is_not_aborted(front):

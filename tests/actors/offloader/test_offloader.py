@@ -18,6 +18,7 @@ from greenroom.transport.messages import (
     BlockEvents,
     ChainLink,
     Drained,
+    EndSession,
     Fetch,
     Fetched,
     FlushTiers,
@@ -212,6 +213,19 @@ def test_a_session_is_kept_in_a_tier_until_it_expires(make, wait_s, held):
     rig = make(ram_blocks=16)
     rig.save(chain("mine"), Session("s", 60))
     rig.now += wait_s
+    for name in range(40):
+        rig.save(chain(name))
+        rig.save(chain(name))
+    assert rig.ram.use(chain("mine"), 0) == held
+
+
+@pytest.mark.parametrize(
+    ("scope", "held"), [(Scope(), 0), (Scope(tenant="other"), 4), (Scope(salt="other"), 4)]
+)
+def test_a_session_that_is_ended_in_its_own_scope_is_kept_no_longer(make, scope, held):
+    rig = make(ram_blocks=16)
+    rig.save(chain("mine"), Session("s", 60))
+    rig.tell(EndSession(scope, "s"))
     for name in range(40):
         rig.save(chain(name))
         rig.save(chain(name))
