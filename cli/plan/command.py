@@ -13,6 +13,7 @@ from greenroom.cli.flags import (
     sizing_options,
 )
 from greenroom.cli.hub import find_config
+from greenroom.cli.lora_flags import add_lora_arguments, with_lora
 from greenroom.cli.parallel_flags import add_parallel_arguments, flagged_layout
 from greenroom.cli.plan.devices import CARDS, device_or_card, find_target
 from greenroom.cli.plan.report import describe
@@ -54,6 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ),
     ):
         add(flag, type=kind, default=default, metavar="N", help=meaning)
+    add_lora_arguments(parser, with_modules=False)
     add_sparse_arguments(parser)
     add_parallel_arguments(parser, LAYOUT_KEYS)
 
@@ -70,7 +72,6 @@ def run(arguments: argparse.Namespace) -> None:
         block_size=arguments.block_size,
     )
     path = find_config(arguments.model, arguments.revision)
-    plan = make_plan(
-        path, sizing_options(arguments), batch, target, arguments.length, flagged_layout(arguments)
-    )
+    options = with_lora(sizing_options(arguments), arguments)
+    plan = make_plan(path, options, batch, target, arguments.length, flagged_layout(arguments))
     show(msgspec.json.format(msgspec.json.encode(plan).decode()) if arguments.json else describe(plan))

@@ -32,6 +32,7 @@ from greenroom.spec.sharding import check_layout, rank_cache_shape
 from greenroom.spec.sizes import ceil_div, format_size
 from greenroom.spec.sparse_plan import SparsePlan, check_hisparse_device, plan_sparsity
 from greenroom.spec.text_files import read_json_object
+from greenroom.workers.adapters.targets import room_bytes, survey
 from greenroom.workers.loading.counting import CountingWeights
 from greenroom.workers.loading.declared_formats import DeclaredFormats
 from greenroom.workers.loading.footprint import footprint
@@ -78,6 +79,7 @@ class Plan(msgspec.Struct):
     parameters: int
     weight_format: str
     weight_bytes: int
+    adapter_bytes: int  # set aside for LoRA
     kv: Cache
     fit: Fit
 
@@ -120,11 +122,16 @@ def make_plan(
     sparse = plan_sparsity(config, replace(options, share=Share(layout)), batch.block_size, kv_dtype)
     cache = _describe(sparse.shape, length)
 
+    def adapter_bytes(share: Share) -> int:
+        origins = survey(config, (), share) if options.enable_lora else []
+        return room_bytes(origins, options, weights.activation_dtype, target.is_gpu)
+
     def rank_pool(share: Share) -> CachePlan:
         own = dataclasses.replace(sparse, shape=rank_cache_shape(config, sparse.shape, share))
         fraction = weight_fraction((), share, partial(MODELS[config.family], config))
+        held = int(weights.weight_bytes * fraction) + adapter_bytes(share)
         try:
-            return _size_pool(config, options, batch, own, int(weights.weight_bytes * fraction), target)
+            return _size_pool(config, options, batch, own, held, target)
         except SetupError as refusal:
             return CachePlan(0, 0, str(refusal).split("\n"))
 
@@ -138,7 +145,8 @@ def make_plan(
     fit = Fit(
         target.name, target.memory, pool.num_blocks, pool.max_model_len, sequences, pool.explanation + notes
     )
-    return Plan(config.family, length, census.total(), weights.main_format, weights.weight_bytes, cache, fit)
+    sizes = weights.weight_bytes, adapter_bytes(Share())
+    return Plan(config.family, length, census.total(), weights.main_format, *sizes, cache, fit)
 
 
 def _describe(shape: CacheShape, length: int) -> Cache:

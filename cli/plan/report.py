@@ -45,6 +45,7 @@ def describe(plan: "Plan") -> str:
         [
             f"Model: {plan.family}, {plan.parameters:,} parameters",
             f"Weights: {_both_sizes(plan.weight_bytes)}, mostly {plan.weight_format}",
+            *[f"Room for LoRA adapters: {_both_sizes(plan.adapter_bytes)}"] * bool(plan.adapter_bytes),
             f"KV per token: {_size(kv.bytes_per_token)} of {kv.dtype}, "
             f"in blocks of {kv.block_size:,} tokens and {_size(kv.block_bytes)}",
             f"KV per sequence of {plan.length:,} tokens: {_both_sizes(kv.bytes_per_sequence)}",

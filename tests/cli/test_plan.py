@@ -81,6 +81,7 @@ class WeighingBackend(CpuBackend):
 def check_against_an_engine(plan, monkeypatch, path, **options):
     monkeypatch.setattr(startup, "free_memory", lambda: 120_000_000)
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    flags = [flag.removesuffix("=True") for flag in flags]
     planned, backend = plan(path, "--memory", "120MB", *flags), WeighingBackend(1)
     engine = Engine(path, None, backend, kv_cache_bytes=None, **options)
     kv, fit, cache = planned["kv"], planned["fit"], engine.cache
@@ -97,6 +98,7 @@ def check_against_an_engine(plan, monkeypatch, path, **options):
         {"dtype": "bfloat16"},
         {"quantization": "q4_0", "kv_cache_dtype": "int8"},
         {"sparse_attention": "rocketkv"},
+        {"enable_lora": True, "max_loras": 10, "max_lora_rank": 30},
     ],
     ids=str,
 )
@@ -123,6 +125,16 @@ def test_llama_2_70b(printed, saved):
     text = printed(saved(LLAMA_2_70B), "--length", 32768, "--device", "h200", "--quantization", "q4_0")
     assert "68,976,648,192 parameters" in text and "32,768 tokens: 10.74 GB" in text
     assert "Sequences that fit on h200: 8\n" in text and "refuse sequences of more than 4,096" in text
+
+
+def test_room_for_adapters_is_counted_and_taken_from_the_pool(plan, printed, saved):
+    flags = [saved(LLAMA_2_70B), "--device", "b200"]
+    plain, adapted = plan(*flags), plan(*flags, "--enable-lora", "--max-loras", 8, "--max-lora-rank", 64)
+    widths = 2 * (8192 + 8192) + 2 * (8192 + 1024) + 3 * (8192 + 28672)
+    assert (plain["adapter_bytes"], adapted["adapter_bytes"]) == (0, 2 * 8 * 64 * 80 * widths)
+    lost = plain["fit"]["num_blocks"] - adapted["fit"]["num_blocks"]
+    assert lost == pytest.approx(adapted["adapter_bytes"] / plain["kv"]["block_bytes"], abs=1)
+    assert "Room for LoRA adapters: 1.66 GB" in printed(*flags, "--enable-lora")
 
 
 def test_hisparse_counts_the_hosts_memory_and_a_buffer_for_each_slot(plan, saved):
@@ -152,7 +164,7 @@ def test_deepseek_v32_at_a_million_tokens(printed, saved):
 
 @pytest.mark.parametrize("path", sorted(SHAPES.glob("*.json")), ids=lambda path: path.stem)
 def test_every_family_has_a_plan(printed, path):
-    assert "Sequences that fit on b200" in printed(path, "--device", "b200")
+    assert "Sequences that fit on b200" in printed(path, "--device", "b200", "--enable-lora")
 
 
 def compressed(**weights):
@@ -203,6 +215,7 @@ def test_this_machines_card_is_asked_for_its_memory(plan, saved, monkeypatch, tm
         ({}, ["--max-model-len", 5000], "more than the model's limit"),
         ({}, ["--gpu-memory-utilization", 0.5], "is for a GPU"),
         ({}, ["--sparse-attention", "quest", "--hisparse", "1GB"], "runs on the CPU"),
+        ({}, ["--max-loras", 2], "needs --enable-lora"),
         ({}, ["--sparse-budget", 64], "--sparse-budget is for"),
     ],
 )
