@@ -107,8 +107,10 @@ class ConductorLink:
         match message:
             case Generate():
                 models = (each for base in self._served for each in (base, *base.adapted()))
-                versions = {each: _version(model) for model in models for each in model.names}
-                self._send(Conduct(self._gateway, name, message, versions))
+                named = {each: model for model in models for each in model.names}
+                versions = {each: _version(model) for each, model in named.items()}
+                contexts = {each: size for each, model in named.items() if (size := model.max_model_len)}
+                self._send(Conduct(self._gateway, name, message, versions, contexts))
             case ControlRequest():
                 self._send(message)
             case _:  # it is about a session, which any of them may have had
@@ -163,8 +165,9 @@ class ConductorLink:
             with self._exchanges.open(model, tenant, request, is_under_way=True) as exchange:
                 exchange.remarks["routing"] = {"model": call.model, "role": call.role}
                 await exchange.accepted()
-                remarks = msgspec.json.encode(exchange.remarks)
-                self._send(Progress(id, [], _usage(exchange), exchange.prompts, remarks))
+                remarks, only_counts = msgspec.json.encode(exchange.remarks), request.n == 0
+                accepted = Progress(id, [], _usage(exchange), exchange.prompts, remarks)
+                self._send(replace(accepted, is_last=only_counts, version=_version(model)))
                 while await may_read.wait() and (deltas := await exchange.read()):
                     progress = Progress(id, deltas, _usage(exchange))
                     if not exchange.num_open:

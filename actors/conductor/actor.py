@@ -8,6 +8,7 @@ from functools import partial
 import msgspec
 from msgspec.structs import asdict, replace
 
+from greenroom.actors.conductor.contexts import fits
 from greenroom.actors.conductor.conversation import Json, read_conversation
 from greenroom.actors.conductor.embeddings import Examples
 from greenroom.actors.conductor.job import Job
@@ -142,17 +143,23 @@ class Conductor(Actor):
         return True
 
     async def _route(self, job: Job, auto: AutoSpec) -> Json:
-        """Returns the remark. The encoder is asked only if the route hangs on it."""
+        """Returns the remark."""
         request, conversation = job.request, job.conversation
         evidence = Evidence(
             measure_all(auto, conversation, request.scope.tenant),
             self._sessions.standing(request, conversation, clock.now()),
             tuple(target for target in auto.targets if not self._is_fit(job, target)),
         )
-        if (chosen := route(auto, evidence)) is None and self._examples:
-            evidence = replace(evidence, signals=evidence.signals | await self._examples.similarities(job))
-            chosen = route(auto, evidence)
-        assert chosen is not None, "every signal has been measured"
+        while True:  # the encoder and the tokenizers are asked only what the route hangs on
+            if (chosen := route(auto, evidence)) is None:
+                assert self._examples, "every other signal has been measured"
+                similarities = await self._examples.similarities(job)
+                evidence = replace(evidence, signals=evidence.signals | similarities)
+                continue
+            is_forced = chosen.verdict == "tool_loop" or chosen.model in evidence.unfit
+            if is_forced or len(auto.targets) == 1 or await fits(job, chosen.model, len(evidence.unfit)):
+                break
+            evidence = replace(evidence, unfit=(*evidence.unfit, chosen.model))
         if request.n and chosen.model not in evidence.unfit:
             self._sessions.note(request, conversation, chosen.model, clock.now())
         return asdict(chosen) | asdict(evidence)

@@ -25,7 +25,7 @@ class Evidence(msgspec.Struct, frozen=True):
 
     signals: dict[str, Value] = {}  # without those that were skipped
     session: Standing | None = None
-    unfit: tuple[str, ...] = ()  # the virtual models that would refuse this request
+    unfit: tuple[str, ...] = ()  # the models that were found unable to take this request
 
 
 class Route(msgspec.Struct, frozen=True):
