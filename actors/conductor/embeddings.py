@@ -100,12 +100,14 @@ class Examples:
     async def similarities(self, job: Job) -> dict[str, Value]:
         auto, order = self._auto, job.order
         question = examples = None
+        now = asyncio.get_running_loop().time
+        deadline = now() + auto.encoder_timeout_s
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(auto.encoder_timeout_s):
+            async with asyncio.timeout_at(deadline):
                 examples = await self._embedded(order.gateway, order.versions[self._encoder])
         if examples:
             question = await embed_question(
-                job, self._encoder, "embed", auto.embedded_tokens, auto.encoder_timeout_s
+                job, self._encoder, "embed", auto.embedded_tokens, deadline - now()
             )
         if not (question and examples and question.version == examples.version):
             return dict.fromkeys(auto.similarities)

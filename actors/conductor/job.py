@@ -19,9 +19,7 @@ class Job:
     reply: Reply
     subcalls: Subcalls
     upstreams: Mapping[str, Upstream]
-    is_irregular: bool = (
-        False  # a call failed, or a model changed under it, so its answer is not to be cached
-    )
+    is_irregular: bool = False  # a call failed, or a model changed under it, so it is not to be cached
 
     @property
     def request(self) -> Generate:
@@ -45,7 +43,8 @@ class Job:
 
         async def pass_on(progress: Progress) -> None:
             self.reply.adopt_remarks(progress.remarks)
-            await self.reply.write(progress.deltas, progress.usage, next(iter(progress.prompts or ()), None))
+            self.reply.usage = progress.usage
+            await self.reply.write(progress.deltas, next(iter(progress.prompts or ()), None))
 
         request = replace(self.request, request_id=f"{self.request.request_id}.1")
         await self.call(model, request, "answer", pass_on)

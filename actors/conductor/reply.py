@@ -13,6 +13,7 @@ from greenroom.transport.messages import Admitted, Delta, EncodedPrompt, Generat
 class Reply:
     def __init__(self, request: Generate, send: Callable[[object], None]) -> None:
         self.remarks: Json = {}  # as they stand at the first write and at the last
+        self.usage = Usage()  # as it stands at each write, which may have waited while calls went on
         self.on_write: Callable[[Progress], None] | None = None
         self.may_write = asyncio.Event()  # clear while the client reads slowly
         self.may_write.set()
@@ -27,16 +28,16 @@ class Reply:
         if remarks:
             self.remarks |= {k: v for k, v in msgspec.json.decode(remarks).items() if k != "routing"}
 
-    async def write(self, deltas: list[Delta], usage: Usage, prompt: EncodedPrompt | None = None) -> None:
+    async def write(self, deltas: list[Delta], prompt: EncodedPrompt | None = None) -> None:
         """The first accepts the request, with its `prompt`. The one that ends the last choice ends it."""
         await self.may_write.wait()
         self._num_open -= sum(delta.finish_reason is not None for delta in deltas)
         is_first, is_last, self._is_accepted = not self._is_accepted, not self._num_open, True
-        prompt = replace(prompt or EncodedPrompt(0, None, None), num_tokens=usage.prompt_tokens)
+        prompt = replace(prompt or EncodedPrompt(0, None, None), num_tokens=self.usage.prompt_tokens)
         progress = Progress(
             self._id,
             list(map(self._own, deltas)),
-            usage,
+            self.usage,
             [prompt] if is_first else None,
             msgspec.json.encode(self.remarks) if is_first or is_last else None,
             is_last,

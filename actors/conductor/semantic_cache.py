@@ -18,8 +18,10 @@ from greenroom.transport.messages import ChatPrompt, Delta, Generate, Progress, 
 MOST_COMPARED = 2048  # of a context's newest entries, since streams wait meanwhile
 _ENTRY_BYTES = 1024  # at least what an entry takes besides its answer and vector
 _MOST_SHARE = 0.1  # of the cache, for one answer
-# Encoders barely tell 12 + 3 from 12 - 8.
-_FIGURES = re.compile(r"\d+(?:[.,]\d+)*|[-+*/^%=<>\u00d7\u00f7](?=\s*[\d(])")
+# Encoders barely tell 12 + 3 from 12 - 8, or (a + b) * c from a + b * c. A word's hyphen is no sign.
+_FIGURES = re.compile(
+    r"\.?\d+(?:[.,]\d+)*!?|!=|[+*/^%=<>()#&|\u00b1\u00d7\u00f7\u2200-\u22ff]|(?<![^\W\d])-|-(?![^\W\d])"
+)
 
 
 class Answer(msgspec.Struct):
@@ -63,7 +65,7 @@ def _is_cacheable(job: Job) -> bool:
     )
 
 
-def _context(job: Job, target: str, versions: list[str | None]) -> bytes:
+def _context(job: Job, target: str, versions: list[str | None], figures: list[str]) -> bytes:
     """Covers every field of the request but those named here, so a new one keeps answers apart by itself."""
     request, conversation = job.request, job.conversation
     [prompt], (*history, last) = request.prompts, conversation.messages
@@ -82,7 +84,7 @@ def _context(job: Job, target: str, versions: list[str | None]) -> bytes:
     )
     # As it would be had it come from another host, where a whole number in a float's field becomes a float.
     rest = msgspec.msgpack.decode(msgspec.msgpack.encode(rest), type=Generate)
-    chat = conversation.variables, history, last | {"content": _FIGURES.findall(conversation.question)}
+    chat = conversation.variables, history, last | {"content": figures}
     return blake3(msgspec.json.encode((job.order.model, target, versions, seed, rest, chat))).digest()
 
 
@@ -102,15 +104,16 @@ class SemanticCache:
         """Or else arranges to keep the answer that the `target` is about to give with these `models`."""
         spec, wishes, question = self._spec, job.request.wishes or Wishes(), job.conversation.question
         versions = [job.order.versions.get(name) for name in (spec.encoder, *models)]
-        context = _context(job, target, versions)
+        # A longer one is not truncated, since questions that differ only at their ends would look alike.
+        is_short = len(question) <= spec.max_characters
+        context = _context(job, target, versions, _FIGURES.findall(question) if is_short else [])
         key = blake3(context + question.encode()).digest()
         self.expire()
         if wishes.reads_cache and (entry := self._shelf.get(job.request.scope.tenant, key)):
             await self._give(job, entry, 1.0)
             return True
         vector = None
-        # Never truncated: questions that differ only at their ends would look alike.
-        if len(question) <= spec.max_characters:
+        if is_short:
             embedded = await embed_question(job, spec.encoder, "cache", None, spec.encoder_timeout_s)
             if embedded and embedded.version == versions[0] and not embedded.has_unknown:
                 vector = embedded.rows[0]
@@ -138,7 +141,8 @@ class SemanticCache:
             "age_s": round(clock.now() - entry.stored_at, 3),
             "source_id": answer.source_id,
         }
-        await job.reply.write(answer.deltas, replace(answer.usage, cached_tokens=answer.usage.prompt_tokens))
+        job.reply.usage = replace(answer.usage, cached_tokens=answer.usage.prompt_tokens)
+        await job.reply.write(answer.deltas)
 
     def _record(self, job: Job, key: bytes, entry: Entry) -> None:
         answer, size = Answer(job.request.request_id), _ENTRY_BYTES

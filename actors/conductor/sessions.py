@@ -11,6 +11,7 @@ from greenroom.actors.conductor.shelf import Shelf
 from greenroom.transport.messages import Generate
 
 MOST_REMEMBERED = 65536
+_LATEST_WITH_TOOLS = b"tools"  # stands for whichever such prompt a session had last
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,12 +56,13 @@ class Sessions:
 
     def standing(self, request: Generate, conversation: Conversation, now: float) -> Standing | None:
         tenant = request.scope.tenant
-        trail = self._trails.get(tenant, _key(request))
         if conversation.in_tool_loop:  # which never goes idle, however long a tool takes
             asked = conversation.digests[conversation.last("assistant") or 0]
-            trail = self._trails.get(tenant, _key(request, asked)) or trail
+            trail = self._trails.get(tenant, _key(request, asked))
+            # The client may have edited the prompt. A side request with no tools cannot have begun the loop.
+            trail = trail or self._trails.get(tenant, _key(request, _LATEST_WITH_TOOLS))
             return Standing(trail.model, True, {}) if trail else None
-        if trail is None:
+        if (trail := self._trails.get(tenant, _key(request))) is None:
             return None
         fresh = {model: visit for model, visit in trail.visits.items() if now - visit.time < self._idle_s}
         warm = {model: visit.warm_tokens(conversation) for model, visit in fresh.items()}
@@ -70,6 +72,8 @@ class Sessions:
         tenant, digest = request.scope.tenant, conversation.digests[-1]
         if conversation.tools:
             self._trails.put(tenant, _key(request, digest), Trail(model, {}))
+        if conversation.tools and _session_key(request):
+            self._trails.put(tenant, _key(request, _LATEST_WITH_TOOLS), Trail(model, {}))
         if _session_key(request):
             earlier = self._trails.get(tenant, _key(request))
             visit = Visit(len(conversation.messages), digest, now)

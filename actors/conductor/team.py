@@ -52,6 +52,10 @@ class Draft:
     schema: str | None = None
 
 
+def _total(calls: list[Call]) -> Usage:
+    return Usage(*map(sum, zip(*(astuple(call.usage) for call in calls), strict=True)))
+
+
 async def all_of(work: Iterable[Coroutine[Any, Any, Result]], at_once: int) -> list[Result]:
     """The first failure cancels the rest."""
     work, turns = list(work), asyncio.Semaphore(at_once)
@@ -83,10 +87,6 @@ class Team:
         self._calls: list[Call] = []
         self._num_seeds = 0
         self._spent = 0
-
-    @property
-    def usage(self) -> Usage:
-        return Usage(*map(sum, zip(*(astuple(call.usage) for call in self._calls), strict=True)))
 
     @property
     def calls_left(self) -> int:
@@ -136,7 +136,7 @@ class Team:
 
     async def give(self, deltas: list[Delta], source: Call) -> None:
         self._job.reply.adopt_remarks(source.remarks)
-        await self._job.reply.write(deltas, self.usage)
+        await self._job.reply.write(deltas)
 
     async def drafts(self, spec: Drafting, drafts: Sequence[Draft], later: int, quorum: int) -> list[Call]:
         """In their order, failed ones too. `later` calls are to follow, besides the answer."""
@@ -199,6 +199,7 @@ class Team:
 
         async def listen(progress: Progress) -> None:
             call.usage, call.remarks = progress.usage, progress.remarks or call.remarks
+            self._job.reply.usage = _total(self._calls)
             call.prompt = progress.prompts[0] if progress.prompts else call.prompt
             call.facts |= {name: getattr(call.usage, name) for name in Usage.__struct_fields__[:3]}
             if any(delta.finish_reason == "abort" for delta in progress.deltas):

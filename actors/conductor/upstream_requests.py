@@ -12,7 +12,7 @@ from greenroom.spec.errors import RequestError
 from greenroom.spec.sampling import SamplingParams
 from greenroom.transport.messages import LEFT_OUT, ChatPrompt, Constraint, Generate, TextPrompt, ToolUse
 
-_BY_MODEL = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")  # whose defaults are
+_BY_MODEL = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")  # each model has its defaults
 _OTHERS = ("presence_penalty", "frequency_penalty", "min_tokens", "stop_token_ids")
 _USUAL = SamplingParams()
 
@@ -105,9 +105,8 @@ def _chat(prompt: ChatPrompt) -> Json:
 
 
 def _message(message: Json) -> Json:
-    sent = {
-        name: value for name, value in message.items() if name != "reasoning"
-    }  # `reasoning_content` stays
+    """Of the two names for its reasoning, `reasoning_content` stays."""
+    sent = {name: value for name, value in message.items() if name != "reasoning"}
     for call in sent.get("tool_calls", ()):
         if not isinstance(arguments := call["function"]["arguments"], str):
             call["function"]["arguments"] = msgspec.json.encode(arguments).decode()

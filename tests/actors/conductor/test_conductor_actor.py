@@ -91,6 +91,19 @@ async def test_a_slow_client_holds_the_calls_back_and_loses_nothing():
     assert len(passed) == 50 and last == ControlRequest(id, "resume")
 
 
+async def test_the_usage_has_what_was_generated_while_the_client_was_slow():
+    rig = Rig(RATED)
+    first, second = await rig.ask("m", n=2)
+
+    def counted(call, tokens, finish=None):
+        return msgspec.structs.replace(progress(call, finish), usage=Usage(5, 0, tokens))
+
+    await rig.tell(ControlRequest(rig.id, "hold"), counted(first, 1), counted(first, 2, "stop"))
+    await rig.tell(counted(second, 1, "stop"))
+    *_, last = await rig.tell(ControlRequest(rig.id, "resume"))
+    assert last.is_last and last.usage == Usage(10, 0, 3)
+
+
 async def test_an_abort_a_lost_gateway_and_a_failure_each_end_every_call():
     rig = Rig(RATED)
     calls = await rig.ask("m", n=2)
@@ -116,10 +129,26 @@ async def test_the_cache_has_a_threshold_and_a_time_to_live():
 
 
 async def test_the_cache_tells_figures_apart_where_the_encoder_does_not(monkeypatch):
-    rig, texts = Rig(CACHED), ["12 + 3", "12 - 3", "3 + 12", "So, 12+3?"]
-    for text in texts:
+    unlike = [
+        "12 + 3",
+        "12 - 3",
+        "3 + 12",
+        "(3+4)*5",
+        "3+4*5",
+        "x + y",
+        "x - y",
+        "5",
+        ".5",
+        "5!",
+        "5%",
+        "C++",
+        "C#",
+        "email",
+    ]
+    rig = Rig(CACHED)
+    for text in (*unlike, "So, 12+3?", "e-mail"):
         monkeypatch.setitem(VECTORS, text, (1, 0))
-    assert [await rig.is_hit(text) for text in texts] == [False, False, False, True]
+        assert await rig.is_hit(text) == (text not in unlike), text
 
 
 async def test_the_cache_never_answers_for_other_weights():

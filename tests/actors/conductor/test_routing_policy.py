@@ -155,6 +155,15 @@ def test_tool_loops_that_share_a_session_key_keep_their_own_models_for_ever():
         assert sessions.standing(*asking(messages=messages, **fields), 1e6) == Standing(model, True, {})
 
 
+def test_a_loop_whose_prompt_was_edited_does_not_follow_a_side_request_of_its_session():
+    sessions, fields = Sessions(idle_s=10), {"prompt_cache_key": "k", "tools": [tool("clock")]}
+    sessions.note(*asking("It is 9:00. Wake me", **fields), "big", 0)
+    sessions.note(*asking("Give this chat a title", prompt_cache_key="k"), "small", 1)
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "clock"}}]}
+    messages = [{"role": "user", "content": "It is 9:01. Wake me"}, call, {"role": "tool", "content": "3"}]
+    assert sessions.standing(*asking(messages=messages, **fields), 2).model == "big"
+
+
 @pytest.mark.parametrize(
     "fields", [{}, {"temperature": 0.3, "top_k": -1, "top_p": 1.0, "min_p": 0.0, "max_tokens": 3}]
 )
