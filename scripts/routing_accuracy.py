@@ -58,12 +58,13 @@ def with_stand_ins(topology: Path) -> str:
         return json.dumps(value, ensure_ascii=False)
 
     tables = tomllib.loads(topology.read_text())
-    auto, encoder = tables["auto"], tables["auto"]["encoder"]
+    auto, models = tables.get("auto", {}), tables.get("models", {})
+    if not auto.get("decisions", {}).keys() >= {"maths", "code"}:
+        sys.exit(f"{topology} needs [auto.decisions.maths] and [auto.decisions.code].")
+    encoders = {name: table for name, table in models.items() if name == auto.get("encoder")}
     names = list({auto["default"], *(decision["model"] for decision in auto["decisions"].values())})
     stand_in = {"path": SMOL, "quantization": "q8_0", "served_model_name": names}
-    return (
-        f"models = {toml({encoder: tables['models'][encoder], 'stand-in': stand_in})}\nauto = {toml(auto)}\n"
-    )
+    return f"models = {toml(encoders | {'stand-in': stand_in})}\nauto = {toml(auto)}\n"
 
 
 async def post(session: aiohttp.ClientSession, path: str, body: Json) -> tuple[Json, float]:
