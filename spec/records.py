@@ -13,6 +13,7 @@ from greenroom.spec.conducting import AUTO
 RECORD_VERSION = 1
 RECORD_FILES = "records-*.jsonl"  # their names sort by age
 REPLAY_PREFIX = "replay-"  # of the id of a request that runs a record again
+EXAMPLES_PREFIX = "examples-"  # of one that embeds the operator's examples, which is no tenant's to read
 MOST_RECORDS = 100_000  # in memory, where a search sorts them all
 
 _ROOT_ID = re.compile(r"[a-z]+[-_][0-9a-f]{32}")
@@ -45,6 +46,7 @@ class RecordedRequest(_Part, kw_only=True):
     max_tokens: _Count | None = None
     default_max_tokens: Annotated[int, Meta(ge=0, le=2**31)] | None = None  # the most is "the model's"
     prewarm: bool = False
+    is_salted: bool = False
     constraint: dict[str, Any] | None = None  # as `structured_outputs`
 
 
@@ -60,6 +62,7 @@ class Attempt(_Part, kw_only=True):
 
 class Answer(msgspec.Struct, kw_only=True):
     text: str = ""
+    parts: list[tuple[str, str]] = []  # each a kind and a text, unless it is all plain text
     token_ids: list[int] = []
     logprobs: list[float | None] = []  # JSON has no infinity
     prompt_logprobs: list[float | None] = []
@@ -105,6 +108,10 @@ class RequestRecord(Summary, kw_only=True):
     timeline: list[Stage] = []
 
     @property
+    def has_output(self) -> bool:
+        return any(each.token_ids or each.text or each.parts or each.vector for each in self.answers)
+
+    @property
     def answered_by(self) -> str:
         """For "auto", the model that it picked. Its pick depends on the session, which has moved on."""
         routing = self.remarks.get("routing")
@@ -143,6 +150,11 @@ class _Versioned(msgspec.Struct):
 def root_id(id: str) -> str:
     """The id of the client's request. Those of the calls made for it begin with this."""
     return found[0] if (found := _ROOT_ID.match(id)) else id
+
+
+def is_replays_salt(salt: str, request_id: str) -> bool:
+    """Such a salt is no client's, so an upstream, which may refuse one, need not get it."""
+    return salt == root_id(request_id)
 
 
 def parse_record(line: bytes) -> RequestRecord:

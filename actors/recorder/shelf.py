@@ -44,10 +44,12 @@ class Shelf:
         self._count = self._bytes = 0
 
     def add(self, entry: Entry) -> bool:
-        """False if it is there already."""
+        """False if it is there already. A round that is refused and sent again replaces its refusal."""
         own = self._by_tenant.setdefault(entry.tenant, OrderedDict())
-        if entry.id in own:
-            return False
+        if earlier := own.get(entry.id):
+            if earlier.began >= entry.began:
+                return False
+            self._account(own.pop(entry.id), -1)
         own[entry.id] = entry
         self._account(entry, 1)
         while self._bytes > self._most_bytes:

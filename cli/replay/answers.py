@@ -17,6 +17,7 @@ _PLACES = {
     "logprobs": "the log-probability of token {}",
     "prompt_logprobs": "the log-probability of prompt token {}",
     "answers": "the number of answers",
+    "parts": "the reasoning or the tool calls",
 }
 _CONTEXT = 40  # characters on each side of where two texts part
 
@@ -52,7 +53,8 @@ def _describe(record: RequestRecord, replay: Replay) -> list[str]:
         return [f"{replay.id}: identical. It failed again with {replay.error[0]}: {replay.error[1]}"]
     if replay.difference is None:
         counts = {"token": replay.tokens, "log-probability": replay.logprobs, "vector": replay.vectors}
-        told = [_counted(count, noun) for noun, count in counts.items() if count] or ["no tokens"]
+        told = [_counted(count, noun) for noun, count in counts.items() if count]
+        told = told or ["the text" if record.has_output else "no tokens"]
         extent = "" if record.outcome == "completed" else f", as far as the {record.outcome} request went"
         return [f"{replay.id}: identical: {' and '.join(told)}, bit for bit{extent}."]
     lines = [f"{replay.id}: different. {_where(replay.difference, len(record.answers))}"]
@@ -71,6 +73,6 @@ def _counted(count: int, noun: str) -> str:
 def _where(found: Difference, num_answers: int) -> str:
     place = _PLACES.get(found.field, f"the {found.field.replace('_', ' ')}").format(found.position)
     place += f" of answer {found.answer}" if num_answers > 1 and found.field != "answers" else ""
-    if found.field in ("text", "vector"):
+    if found.field in ("text", "parts", "vector"):
         return f"The first difference is in {place}."
     return f"The first difference is in {place}: it was {found.recorded}, and is now {found.replayed}."

@@ -69,7 +69,12 @@ def _reroute(auto: AutoSpec, record: RequestRecord) -> Route:
         measured = measure_all(auto, conversation, record.tenant)
     except (msgspec.ValidationError, LookupError, TypeError):
         raise ValueError("Its record has been damaged.") from None
-    kept = {name: value for name, value in evidence.signals.items() if name in auto.similarities}
+    # The name may have been that of another type of signal then.
+    kept = {
+        name: value
+        for name, value in evidence.signals.items()
+        if name in auto.similarities and isinstance(value, float | None)
+    }
     if (found := route(auto, replace(evidence, signals=kept | measured))) is None:
         missing = ", ".join(sorted(auto.similarities.keys() - kept.keys()))
         raise ValueError(f"It depends on a similarity that was not measured then: {missing}.")

@@ -34,6 +34,10 @@ _MOST_WARNINGS = 5
 class Refusal(SetupError):
     """The server answered, but not as asked."""
 
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(f"The server answered {status}: {message}")
+        self.status = status
+
 
 class _Found(msgspec.Struct):
     records: list[Summary]
@@ -63,7 +67,7 @@ class Server:
             message = error.reason
             with error, contextlib.suppress(msgspec.DecodeError, LookupError, TypeError, OSError):
                 message = msgspec.json.decode(error.read())["error"]["message"]
-            raise Refusal(f"The server answered {error.code}: {message}") from None
+            raise Refusal(error.code, message) from None
         except (OSError, http.client.HTTPException, UnicodeError) as error:
             cause = f"Could not ask {self.url}: {getattr(error, 'reason', error)}."
             raise SetupError(cause, "Start the server, or give its --url.") from None
@@ -104,7 +108,9 @@ class Source:
                     yield self.server.ask(
                         f"/records/{urllib.parse.quote(summary.id, '')}", None, RequestRecord
                     )
-                except Refusal as refusal:  # such as one that a newer record has just replaced
+                except Refusal as refusal:
+                    if refusal.status != 404:  # which means that a newer record has just replaced it
+                        raise
                     _warn(f"Skipped {summary.id}. {refusal}")
 
     def _read(self, path: Path) -> Iterator[RequestRecord]:
@@ -116,8 +122,8 @@ class Source:
                 if (skipped := skipped + 1) <= _MOST_WARNINGS:
                     _warn(f"Skipped {place}, which is not a record: {error}.")
                 continue
-            if self._wants(record.id) and record.id not in seen:
-                seen.add(record.id)
+            if self._wants(record.id) and (record.id, record.began) not in seen:
+                seen.add((record.id, record.began))
                 yield record
 
 

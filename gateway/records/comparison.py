@@ -6,7 +6,7 @@ from greenroom.spec.conducting import AUTO
 from greenroom.spec.records import Answer, Difference, RequestRecord
 
 _LISTS = ("prompt_logprobs", "token_ids", "logprobs")
-_WHOLES = ("vector", "finish_reason", "text")
+_WHOLES = ("vector", "finish_reason", "text", "parts")
 _OF_ENGINES = {"weights": "weights' digest", "weight_version": "weight version", "numerics": "numerics id"}
 _EXEMPT_BACK_ENDS = ("reference", "transformers")
 
@@ -19,12 +19,19 @@ def first_difference(old: list[Answer], new: list[Answer]) -> Difference | None:
         found = [each for field in _LISTS if (each := _list_difference(index, field, was, now))]
         if found:  # the prompt comes first, and a token before its own log-probability
             return min(found, key=lambda each: (each.field != "prompt_logprobs", each.position))
-        if not was.token_ids and not now.text.startswith(was.text):  # an upstream gives only text
-            return Difference(index, "text", None, was.text, now.text)
+        if not was.token_ids:  # an upstream gives none
+            if not now.text.startswith(was.text):
+                return Difference(index, "text", None, was.text, now.text)
+            if not _spelled(now.parts).startswith(_spelled(was.parts)):
+                return Difference(index, "parts", None, was.parts, now.parts)
         for field in _WHOLES if was.finish_reason else ():
             if getattr(was, field) != getattr(now, field):
                 return Difference(index, field, None, getattr(was, field), getattr(now, field))
     return None
+
+
+def _spelled(parts: list[tuple[str, str]]) -> str:
+    return "".join(f"\0{kind}\0{text}" for kind, text in parts)
 
 
 def _list_difference(index: int, field: str, was: Answer, now: Answer) -> Difference | None:

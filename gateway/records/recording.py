@@ -15,6 +15,7 @@ from greenroom.gateway.questions import Questions
 from greenroom.gateway.records.transcript import Transcript
 from greenroom.spec.errors import RequestError
 from greenroom.spec.keys import Tenant
+from greenroom.spec.records import EXAMPLES_PREFIX
 from greenroom.transport.actor import PeerDown, PeerUp
 from greenroom.transport.messages import AskRecords, FoundRecords, KeepRecord, RecordKept, Roster
 
@@ -68,9 +69,10 @@ class Recording:
 
     def around(self, exchange: Exchange) -> contextlib.AbstractContextManager[None]:
         """A request that only counts tokens has no answer to record."""
-        return (
-            self._following(exchange) if self._recorder and exchange.request.n else contextlib.nullcontext()
-        )
+        request = exchange.request
+        if self._recorder and request.n and not request.request_id.startswith(EXAMPLES_PREFIX):
+            return self._following(exchange)
+        return contextlib.nullcontext()
 
     @contextlib.contextmanager
     def _following(self, exchange: Exchange) -> Iterator[None]:

@@ -59,6 +59,7 @@ def recorded(request: Generate) -> RecordedRequest:
         max_tokens=request.max_tokens,
         default_max_tokens=request.default_max_tokens,
         prewarm=request.prewarm,
+        is_salted=bool(request.scope.salt),
         constraint=_recorded_constraint(request.constraint) if request.constraint else None,
     )
 
@@ -97,7 +98,8 @@ def preview(prompt: RecordedPrompt) -> str:
 def restored(request: RecordedRequest, model: Model) -> Generate:
     """A record may come from any client, so it passes the checks that a request does.
 
-    Its salt is new, so no cache has anything for it, and all of it is computed.
+    Its salt is new, so no cache has anything for it, and all of it is computed. If the client gave
+    none, the new id serves as one: see `is_replays_salt`.
     """
     prompts = list(map(restored_prompt, request.prompts))
     generates = model.task == "generate"
@@ -110,14 +112,15 @@ def restored(request: RecordedRequest, model: Model) -> Generate:
     if request.constraint and generates:
         fields["structured_outputs"] = request.constraint
     checked = completion_request(parse_body(msgspec.json.encode(fields), CompletionBody), model.defaults)
+    id = f"{REPLAY_PREFIX}{secrets.token_hex(16)}"
     again = replace(
         checked,
-        request_id=f"{REPLAY_PREFIX}{secrets.token_hex(16)}",
+        request_id=id,
         prompts=prompts,
         max_tokens=request.max_tokens,
         default_max_tokens=request.default_max_tokens,
         prewarm=request.prewarm,
-        scope=Scope(salt=secrets.token_hex(16)),
+        scope=Scope(salt=secrets.token_hex(16) if request.is_salted else id),
         session=None,
         outline=None,
     )

@@ -68,9 +68,12 @@ class Records:
         try:
             exchange, deltas = await self._service.collect(call, model, request)
         except RequestError as error:
-            if not old.error or old.error[0] != error.status or error.status in (429, 503):
+            # After any other failure, or one that depends on load, nothing has been compared.
+            if old.error != (error.status, error.message) or old.has_output or error.status in (429, 503):
                 raise
-            return json_response(Replay(old.id, request.request_id, error=(error.status, error.message)))
+            return json_response(Replay(old.id, request.request_id, error=old.error))
+        if any(delta.finish_reason == "abort" for delta in deltas):
+            raise RequestError("The server's operator ended the replay. Try again.", status=503)
         transcript = Transcript(exchange)
         transcript.accepted(exchange.prompts)
         for delta in deltas:
@@ -95,13 +98,12 @@ def _as_far_as(old: RequestRecord, request: Generate) -> Generate:
     if request.text.truncate_prompt_tokens == -1 or request.max_tokens == 0:
         return request
     longest = max(len(answer.token_ids) for answer in old.answers)
-    return replace(request, max_tokens=max(1, longest, request.sampling.min_tokens))
+    # As a default it yields to the room that each prompt leaves, which may be less than another's answer.
+    return replace(request, max_tokens=None, default_max_tokens=max(1, longest))
 
 
 def _compared(old: RequestRecord, new: RequestRecord) -> Replay:
-    if old.outcome != "completed" and not any(
-        each.token_ids or each.text or each.vector for each in old.answers
-    ):
+    if old.outcome != "completed" and not old.has_output:
         cause = old.error[1] if old.error else "The request was aborted before its first token."
         difference = Difference(0, "outcome", None, old.outcome, new.outcome)
         return Replay(old.id, new.id, identical=False, difference=difference, causes=[cause])

@@ -1,6 +1,7 @@
 """What happens to one request, gathered as it happens, and the record that this makes."""
 
 import hashlib
+import itertools
 import math
 import time
 from collections.abc import Iterable
@@ -12,7 +13,7 @@ from greenroom.gateway.exchange import Exchange
 from greenroom.gateway.records.requests import preview, recorded, with_evidence
 from greenroom.spec.errors import RequestError
 from greenroom.spec.records import RECORD_VERSION, Answer, Attempt, RequestRecord, Stage
-from greenroom.transport.messages import Admitted, Delta, EncodedPrompt, Placed, ScoredToken
+from greenroom.transport.messages import Admitted, Delta, EncodedPrompt, Part, Placed, ScoredToken
 
 _DIGEST_BYTES = 8
 
@@ -36,6 +37,17 @@ def _cache_hits(admitted: Admitted) -> dict[str, int]:
     return ({"device": device} if device > 0 else {}) | brought
 
 
+def _joined(pieces: list[Part]) -> list[tuple[str, str]]:
+    """The same however the stream was cut into chunks. An upstream's reasoning and calls are only here."""
+    if all(piece.kind == "text" for piece in pieces):
+        return []
+    parts: list[tuple[str, str]] = []
+    for kind, run in itertools.groupby(pieces, key=lambda piece: piece.kind):
+        texts = [piece.text for piece in run]
+        parts += [(kind, text) for text in (texts if kind == "call" else ["".join(texts)])]
+    return parts
+
+
 class Strand:
     """One answer, and its stages, each of which begins where the one before ended."""
 
@@ -44,7 +56,8 @@ class Strand:
         self.heard_s = start_s
         self._index = index
         self._answer = Answer()
-        self._pieces: list[str] = []
+        self._texts: list[str] = []
+        self._parts: list[Part] = []
         self._reached_s = self._placed_s = start_s
         self._is_decoding = False
 
@@ -59,20 +72,20 @@ class Strand:
             self._stage("recompute" if answer.token_ids else "prefill", now_s)
             self._is_decoding = True
         self.heard_s = now_s
-        self._pieces.append(delta.text)
+        self._texts.append(delta.text)
+        self._parts += delta.meaning()
         answer.token_ids += delta.token_ids
         answer.logprobs += _logprobs(delta.logprobs)
         answer.prompt_logprobs += _logprobs(delta.prompt_logprobs)
         answer.vector = delta.vector or answer.vector
-        answer.finish_reason = (
-            None if delta.finish_reason == "abort" else delta.finish_reason
-        )  # an operator's
+        if delta.finish_reason != "abort":  # what an operator cut off has not finished
+            answer.finish_reason = delta.finish_reason
 
     def end(self, now_s: float) -> Answer:
         if not self._answer.finish_reason and not self._is_decoding:
             self._stage("wait", now_s)
         self._end_decoding()
-        return replace(self._answer, text="".join(self._pieces))
+        return replace(self._answer, text="".join(self._texts), parts=_joined(self._parts))
 
     def _place(self, placed: Placed, at_s: float) -> None:
         if attempts := self._answer.attempts:

@@ -4,13 +4,19 @@ import json
 import os
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from tokenizers import Tokenizer
 
 from greenroom.cli.main import main
+from support import mcp_server
+from support.adapters import write_adapter
 from support.chat_models import tool
 from support.encoders import write_encoder
 from support.records import ADMIN, OTHER, OWN, KeyedServer
+from support.rollouts import save, trained
+from support.scripted_upstream import ScriptedUpstream, chunk
 from support.server import Server, wait_until
 from support.serving import body, frozen, read_events
 
@@ -28,8 +34,25 @@ breadth_schedule = [2]
 draft_tokens = 4
 [semantic_cache]
 encoder = "encoder"
+[upstreams.far]
+url = "{upstream}"
+model = "far"
+[mcp.calc]
+command = {command}
+tools = ["add"]
 [auto]
 default = "tiny"
+encoder = "encoder"
+[auto.signals.zebras]
+type = "similarity"
+examples = ["The operator's zebra"]
+threshold = 0.9999
+[auto.signals.zoo]
+type = "keywords"
+keywords = ["zoo"]
+[auto.decisions.visit]
+when = "zoo and zebras"
+model = "tiny"
 [auto.signals.hard]
 type = "keywords"
 keywords = ["{keyword}"]
@@ -37,15 +60,24 @@ keywords = ["{keyword}"]
 when = "hard"
 model = "panel"
 """
+AS_ADMIN = {"Authorization": f"Bearer {ADMIN}"}
 WEATHER = tool("weather", strict=True, city={"enum": ["Oslo", "Rome"]})
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
+def upstream():
+    with ScriptedUpstream() as upstream:
+        yield upstream
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory, upstream):
     folder = tmp_path_factory.mktemp("records")
     write_encoder(folder / "encoder")
+    command = json.dumps([sys.executable, mcp_server.__file__, str(folder)])
+    places = {"encoder": folder / "encoder", "upstream": upstream.url, "command": command}
     for name, keyword in (("served", "prove"), ("changed", "hello")):
-        (folder / f"{name}.toml").write_text(TOPOLOGY.format(encoder=folder / "encoder", keyword=keyword))
+        (folder / f"{name}.toml").write_text(TOPOLOGY.format(keyword=keyword, **places))
     return folder
 
 
@@ -53,6 +85,7 @@ def folder(tmp_path_factory):
 def server(tiny, folder):
     flags = ("--topology", folder / "served.toml", "--record-dir", folder / "kept", "--api-server-count", 2)
     flags += ("--disaggregate", "always", "--kv-ram-size", "16MB", "--kv-cache-size", "8MB")
+    flags += ("--enable-lora", "--no-enable-auto-tool-choice")
     with KeyedServer(folder, tiny, *flags) as running:
         running.wait_engines(3)
         yield running
@@ -174,6 +207,24 @@ def test_an_answer_that_an_operator_ended_replays_as_far_as_it_went(server, repl
     assert server.record(last["id"])["outcome"] == "aborted" and replay(last["id"])[0] == 0
 
 
+def test_a_replay_that_an_operator_ends_is_not_called_different(server):
+    _, record = recorded(server, "/v1/completions", body())
+    record["request"] |= {"max_tokens": 4000, "settings": record["request"]["settings"] | {"n": 8}}
+    generated = server.metric("vllm:generation_tokens_total")
+    with ThreadPoolExecutor() as pool:
+        result = pool.submit(server.post, "/records/replay", {"record": record})
+        wait_until(lambda: server.metric("vllm:generation_tokens_total") > generated)
+        assert server.call(ADMIN, "/pause?mode=abort", {})[0] == server.call(ADMIN, "/resume", {})[0] == 200
+        assert result.result()[0] == 503
+
+
+def test_a_cut_off_batch_replays_though_one_prompt_leaves_less_room_than_anothers_answer(server):
+    room = server.get("/v1/models")[1]["data"][0]["max_model_len"]
+    _, record = recorded(server, "/v1/completions", body(prompt=[[5], [6] * (room - 2)], max_tokens=None))
+    assert [len(each["token_ids"]) for each in record["answers"]] == [16, 2]
+    assert server.post("/records/replay", {"record": record | {"outcome": "aborted"}})[1]["identical"]
+
+
 def test_an_edited_record_differs_where_it_was_edited(server, replay, tmp_path):
     _, record = recorded(server, "/v1/completions", body())
     record["answers"][0]["logprobs"][3] += 1e-9
@@ -212,7 +263,7 @@ def test_a_collaboration_replays_with_its_calls_and_never_from_the_semantic_cach
     request = chat("Now prove it", model="auto")
     answer, record = recorded(server, "/v1/chat/completions", request)
     routing = record["remarks"]["routing"]
-    assert (routing["decision"], routing["signals"]) == ("think", {"hard": 1})
+    assert (routing["decision"], routing["signals"]) == ("think", {"hard": 1, "zoo": 0})
     status, output = replay(answer["id"])
     assert status == 0 and all(f"{call['id']}: identical" in output for call in routing["calls"])
     cached, _ = recorded(server, "/v1/chat/completions", request)
@@ -239,6 +290,102 @@ def test_another_policy_is_tried_without_generating(server, replay, folder):
     assert status == 1 and line in output
     assert server.metric("vllm:generation_tokens_total") == generated
     assert replay(answer["id"], "--topology", "default")[0] == 2
+
+
+def test_the_operators_examples_are_in_no_record(server):
+    answer, _ = recorded(server, "/v1/chat/completions", chat("A zoo", model="auto"))
+    assert server.record(f"{answer['id']}.embed")["tenant"] == "own"
+    records = server.call(ADMIN, "/records/search", {"limit": 1000})[1]["records"]
+    assert "operator's zebra" not in json.dumps(records)
+
+
+def test_an_upstreams_calls_reasoning_and_failures_are_compared(server, replay, upstream):
+    def calling(city="Oslo", thought="Hm"):
+        call = {"index": 0, "function": {"name": "weather", "arguments": json.dumps({"city": city})}}
+        return lambda _: [chunk(reasoning=thought), chunk(tool_calls=[call]), chunk("tool_calls")]
+
+    upstream.play(calling())
+    request = chat("Where?", model="far", tools=[WEATHER], seed=7)
+    id = recorded(server, "/v1/chat/completions", request)[0]["id"]
+    status, output = replay(id)
+    assert status == 0 and f"{id}: identical: the text, bit for bit." in output
+    assert [each["seed"] for each in upstream.bodies] == [7, 7]
+    for script in (calling(city="Rome"), calling(thought="Ah")):
+        upstream.play(script)
+        status, output = replay(id)
+        assert status == 1 and "the reasoning or the tool calls" in output
+
+    def breaking(text):
+        return lambda _: [chunk(content=text)]
+
+    upstream.play(breaking("Yes"))
+    server.post("/v1/completions", {"prompt": "Broken", "model": "far"})
+    upstream.play(breaking("No"))
+    broken = server.find_record("Broken")
+    assert (broken["error"][0], broken["answers"][0]["text"]) == (502, "Yes")
+    assert replay(broken["id"])[0] == 2
+
+
+def test_another_failure_with_the_same_status_is_not_identical(server, replay):
+    assert server.post("/v1/chat/completions", chat("Far too much", max_tokens=10**6))[0] == 400
+    status, output = replay(server.find_record("Far too much")["id"], "--model", "encoder")
+    assert status == 2 and "identical" not in output
+
+
+def test_a_model_of_another_kind_comes_to_no_harm(server, replay):
+    _, scoring = recorded(server, "/v1/completions", body(echo=True, min_tokens=2))
+    scoring["request"]["settings"] |= {"logit_bias": {"999999": 1}, "stop_token_ids": [999999]}
+    status, result = server.post("/records/replay", {"record": scoring, "model": "encoder"})
+    assert status == 200 and not result["identical"]
+    embedding = recorded(server, "/v1/embeddings", {"input": "one"})[0]["id"]
+    assert [replay(embedding, "--model", model)[0] for model in ("tiny", "panel", "far")] == [1, 2, 2]
+    assert not any(row["restarts"] for row in server.actors())
+
+
+def test_each_round_of_a_tool_loop_replays_and_calls_no_tool(server, replay, folder, tiny):
+    tools = [{"type": "mcp", "server_label": "calc", "require_approval": "never"}]
+    request = {"input": "Go", "tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
+    request |= {"max_output_tokens": 900, "seed": 1, "structured_outputs": {"choice": ["Done"]}}
+    request["logit_bias"] = {Tokenizer.from_file(str(tiny / "tokenizer.json")).token_to_id("}"): 100}
+    answer, _ = recorded(server, "/v1/responses", request)
+    assert [item["type"] for item in answer["output"]] == ["mcp_list_tools", "mcp_call", "message"]
+    # This server refuses `tool_choice: "auto"`, so the second round was sent twice under one id.
+    second = server.record(f"{answer['id']}.2")
+    assert (second["outcome"], second["answers"][0]["text"]) == ("completed", "Done")
+    assert second["request"]["prompts"][0]["chat"]["messages"][-1]["role"] == "tool"
+    journal = (folder / "journal").read_text()
+    wait_until(lambda: any('"text":"Done"' in file.read_text() for file in (folder / "kept").iterdir()))
+    for source in ((), ("--file", folder / "kept")):
+        status, output = replay(answer["id"], *source)
+        assert status == 0 and output.count("bit for bit") == 2
+    assert (folder / "journal").read_text() == journal
+
+
+def test_another_adapter_under_the_same_name_is_named_as_the_cause(server, replay, tiny, tmp_path):
+    def load(seed):
+        adapter = {"lora_name": "mine", "lora_path": str(write_adapter(tmp_path / str(seed), tiny, seed))}
+        assert server.open("/v1/load_lora_adapter", adapter, AS_ADMIN).status == 200
+
+    load(1)
+    id = recorded(server, "/v1/completions", body(model="mine"))[0]["id"]
+    assert (replay(id)[0], replay(id, "--model", "tiny")[0]) == (0, 1)
+    assert server.open("/v1/unload_lora_adapter", {"lora_name": "mine"}, AS_ADMIN).status == 200
+    assert "does not exist" in replay(id)[1]
+    load(2)
+    status, output = replay(id)
+    assert status == 1 and "Another adapter has been loaded under the name 'mine'" in output
+
+
+def test_a_replay_differs_after_a_weight_update_and_not_once_that_is_undone(server, replay, tiny, tmp_path):
+    def update(folder):
+        assert server.call(ADMIN, "/update_weights_from_disk", {"model_path": str(folder)})[0] == 200
+
+    id = recorded(server, "/v1/completions", body())[0]["id"]
+    update(save(tiny, tmp_path / "next", trained(tiny, 1)))
+    status, output = replay(id)
+    update(tiny)
+    assert status == 1 and "The weights' digest was" in output and "The weight version was" in output
+    assert replay(id)[0] == 0
 
 
 def test_a_frozen_and_then_killed_recorder_holds_up_no_answer_and_loses_no_record(server):

@@ -24,6 +24,7 @@ def test_the_earliest_difference_is_found():
     assert difference(token_ids=[1, 5, 3], logprobs=[-1.0, -2.5, -3.0]) == Difference(1, "token_ids", 1, 2, 5)
     assert difference(token_ids=[1, 2, 3, 4]) == Difference(1, "token_ids", 3, None, 4)
     assert difference(text="abd") == Difference(1, "text", None, "abc", "abd")
+    assert difference(parts=[("call", "abc")]).field == "parts"  # as from another tool parser
     assert first_difference([ANSWER], []).field == "answers"
 
 
@@ -33,6 +34,8 @@ def test_an_answer_that_was_cut_off_is_compared_as_far_as_it_went():
     assert difference(cut, token_ids=[1]) == Difference(1, "token_ids", 1, 2, None)
     assert difference(Answer(text="ab")) is None
     assert difference(Answer(text="ax")).field == "text"  # an upstream gives no tokens
+    assert difference(Answer(parts=[("reasoning", "H")]), parts=[("reasoning", "Hm"), ("call", "f")]) is None
+    assert difference(Answer(parts=[("call", "g")]), parts=[("call", "f")]).field == "parts"
 
 
 def test_each_cause_is_named():

@@ -81,7 +81,8 @@ function texts(record, index) {
   ];
   const clipped = (text) => (text.length > SHOWN_CHARACTERS ? `${text.slice(0, SHOWN_CHARACTERS)}…` : text);
   const turn = ([role, text]) => [html("dt", {}, String(role)), html("dd.text", {}, clipped(String(text ?? "")))];
-  const all = [...turns, ["answer", record.answers[index]?.text]];
+  const answer = record.answers[index];
+  const all = [...turns, ...(answer?.parts?.length ? answer.parts : [["answer", answer?.text]])];
   return html("details", {}, html("summary", {}, "Prompt and answer"), html("dl", {}, all.map(turn)));
 }
 
@@ -89,7 +90,8 @@ function verdict({ identical, tokens, logprobs, vectors, error, difference, caus
   if (error) return [chip("Identical", "good"), ` It failed again with ${error[0]}.`];
   if (identical) {
     const scores = logprobs ? " and their log-probabilities" : "";
-    return [chip("Identical", "good"), ` ${vectors ? count(vectors, "vector") : count(tokens, "token")}${scores}, bit for bit.`];
+    const compared = vectors ? count(vectors, "vector") : tokens ? count(tokens, "token") : "The text";
+    return [chip("Identical", "good"), ` ${compared}${scores}, bit for bit.`];
   }
   const at = difference.position === null ? "" : ` at ${difference.position}`;
   return [chip("Different", "bad"), ` First in ${difference.field}${at}. ${causes.join(" ")}`];

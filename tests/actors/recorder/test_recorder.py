@@ -88,6 +88,13 @@ async def test_a_busy_tenant_pushes_out_only_its_own():
     assert rig.numbers("ann", id=f"cmpl-{0:032x}") == [] and rig.numbers(id=f"cmpl-{0:032x}") == [0]
 
 
+async def test_a_later_record_with_the_same_id_replaces_the_earlier():
+    rig = await Rig.started(count=2)
+    refusal, again = line(1), line(2).replace(b"%032x" % 2, b"%032x" % 1)
+    rig.keep(line(0), refusal, again, refusal, again)
+    assert rig.numbers() == [2, 0]
+
+
 async def test_calls_are_found_with_their_request():
     rig = await Rig.started()
     rig.keep(line(1), line(1, suffix=".1"), line(1, suffix=".2"), line(2), line(1, "bob", suffix=".3"))
