@@ -5,8 +5,8 @@ import shutil
 from importlib.util import find_spec
 from pathlib import Path
 
-from greenroom.spec.errors import SetupError, suggest
-from greenroom.spec.keys import load_key_file
+from greenroom.cli.tenant_checks import check_tenants
+from greenroom.spec.errors import SetupError
 from greenroom.spec.mcp_servers import McpServer, read_secrets
 from greenroom.spec.options import AccessOptions
 from greenroom.spec.topology import Topology
@@ -16,7 +16,7 @@ def check_mcp(topology: Topology, node: str, access: AccessOptions) -> None:
     if (toolbox := topology.service("toolbox")) is None:
         return
     if topology.gateways_on(node):
-        _check_tenants(topology.mcp, access.key_file)
+        check_tenants({f"[mcp.{name}]": each.tenants for name, each in topology.mcp.items()}, access.key_file)
     if topology.node_of(toolbox) != node:
         return
     if find_spec("mcp") is None:
@@ -24,14 +24,6 @@ def check_mcp(topology: Topology, node: str, access: AccessOptions) -> None:
     for name, server in topology.mcp.items():
         read_secrets(name, server)
         _check_command(name, server)
-
-
-def _check_tenants(servers: dict[str, McpServer], key_file: str | None) -> None:
-    known = {tenant.name for tenant in load_key_file(Path(key_file)).values()} if key_file else set()
-    for name, server in servers.items():
-        if unknown := set(server.tenants or ()) - known:
-            cure = suggest(min(unknown), known) if known else "Declare tenants with --api-key-file."
-            raise SetupError(f"`tenants` in [mcp.{name}] has the unknown tenant {min(unknown)!r}.", cure)
 
 
 def _check_command(name: str, server: McpServer) -> None:

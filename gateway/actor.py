@@ -57,6 +57,7 @@ from greenroom.transport.messages import (
 log = logging.getLogger(__name__)
 
 _DRAIN_POLL_S = 0.02
+_Answer = EngineRows | ExpertRows | GatewayAnswer | ToolList | ToolResult | FoundRecords | StewardAnswer
 
 
 class DrainDeadline:
@@ -132,9 +133,7 @@ class Gateway(Actor):
                 self._conductor.handle(message)
             case ModelStatus():
                 self._set_status(message)
-            case EngineRows() | ExpertRows() | GatewayAnswer() | ToolList() | ToolResult() | FoundRecords():
-                self._questions.deliver(message)
-            case StewardAnswer():
+            case _ if isinstance(message, _Answer):
                 self._questions.deliver(message)
             case RecordKept():
                 self._recording.handle(message)

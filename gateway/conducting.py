@@ -33,7 +33,7 @@ _DOWN = "The conductor, which serves this model, is not running. Try again."
 
 
 def _version(model: Model) -> str:
-    base = model.parent or model  # an adapter's own status is as of when it was looked up
+    base = model.base
     cache = base.status and base.status.cache
     return f"{cache.model_key.hex() if cache else ''}:{base.edition.generation}:{model.adapter}"
 
