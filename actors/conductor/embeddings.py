@@ -18,6 +18,7 @@ from greenroom.actors.conductor.signals import Value
 from greenroom.actors.conductor.subcalls import Subcalls
 from greenroom.spec.auto import AutoSpec
 from greenroom.spec.errors import RequestError
+from greenroom.spec.records import EXAMPLES_PREFIX
 from greenroom.spec.sampling import SamplingParams
 from greenroom.transport.messages import Generate, Progress, Prompt, Subcall, TextOptions, TextPrompt
 from greenroom.transport.rate_limit import Warnings
@@ -128,7 +129,7 @@ class Examples:
 
     async def _embed_all(self, gateway: str) -> Embedded | None:
         texts = [text for signal in self._auto.similarities.values() for text in signal.examples]
-        request = _request(f"examples-{secrets.token_hex(16)}", texts, self._auto.embedded_tokens)
+        request = _request(f"{EXAMPLES_PREFIX}{secrets.token_hex(16)}", texts, self._auto.embedded_tokens)
         try:
             return await _embed(self._subcalls, gateway, Subcall(None, self._encoder, request, "examples"))
         except RequestError as error:

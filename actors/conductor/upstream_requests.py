@@ -9,6 +9,7 @@ from blake3 import blake3
 from greenroom.actors.conductor.conversation import Json
 from greenroom.spec.conducting import UpstreamSpec
 from greenroom.spec.errors import RequestError
+from greenroom.spec.records import is_replays_salt
 from greenroom.spec.sampling import SamplingParams
 from greenroom.transport.messages import LEFT_OUT, ChatPrompt, Constraint, Generate, TextPrompt, ToolUse
 
@@ -48,6 +49,7 @@ def upstream_body(spec: UpstreamSpec, request: Generate) -> tuple[str, Json]:
     }
     body |= {name: value for name in _BY_MODEL if (value := getattr(sampling, name)) != LEFT_OUT}
     body |= {name: value for name in _OTHERS if (value := getattr(sampling, name)) != getattr(_USUAL, name)}
+    salt = "" if is_replays_salt(request.scope.salt, request.request_id) else request.scope.salt
     optional = {
         spec.max_tokens_field if is_chat else "max_tokens": most != LEFT_OUT and most,
         "n": request.n > 1 and request.n,
@@ -56,7 +58,7 @@ def upstream_body(spec: UpstreamSpec, request: Generate) -> tuple[str, Json]:
         "ignore_eos": request.ignore_eos,
         "include_stop_str_in_output": text.include_stop_str_in_output,
         "truncate_prompt_tokens": text.truncate_prompt_tokens,
-        "cache_salt": request.scope.salt and _private(request, request.scope.salt),
+        "cache_salt": salt and _private(request, salt),
         "prompt_cache_key": request.session and _private(request, request.session.key),
     }
     body |= {name: value for name, value in optional.items() if value}

@@ -309,7 +309,9 @@ def test_an_upstreams_calls_reasoning_and_failures_are_compared(server, replay, 
     id = recorded(server, "/v1/chat/completions", request)[0]["id"]
     status, output = replay(id)
     assert status == 0 and f"{id}: identical: the text, bit for bit." in output
-    assert [each["seed"] for each in upstream.bodies] == [7, 7]
+    assert upstream.bodies[0] == upstream.bodies[1]  # with no salt, which it might refuse
+    replay(recorded(server, "/v1/chat/completions", request | {"cache_salt": "pepper"})[0]["id"])
+    assert upstream.bodies[2]["cache_salt"] != upstream.bodies[3]["cache_salt"]
     for script in (calling(city="Rome"), calling(thought="Ah")):
         upstream.play(script)
         status, output = replay(id)
