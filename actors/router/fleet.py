@@ -54,7 +54,7 @@ class Fleet:
         self, declared: Collection[str], failover_timeout_s: float, send: Callable[[str, object], None]
     ) -> None:
         self._declared = set(declared)
-        self._timeout_s = failover_timeout_s
+        self.timeout_s = failover_timeout_s
         self._send = send
         self._last_cache: CacheInfo | None = None  # it stands while no engine serves
         self._generation, self._weights_key = 0, b""
@@ -158,7 +158,7 @@ class Fleet:
         return engine.scheduler in self._declared
 
     def _is_lost(self, engine: Engine, now: float) -> bool:
-        return engine.down_since is not None and now >= engine.down_since + self._timeout_s
+        return engine.down_since is not None and now >= engine.down_since + self.timeout_s
 
     def _accepted(self, now: float) -> list[Engine]:
         return [engine for engine in self if not engine.is_refused and not self._is_lost(engine, now)]

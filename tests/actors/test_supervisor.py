@@ -64,7 +64,7 @@ class Process:
 @pytest.fixture
 def world(monkeypatch):
     world = World()
-    monkeypatch.setattr(supervision, "HostProcess", lambda *arguments: Process(world, *arguments))
+    monkeypatch.setattr("greenroom.actors.keeper.HostProcess", lambda *arguments: Process(world, *arguments))
     monkeypatch.setattr("greenroom.actors.cluster.model_mismatch", lambda *nodes: None)  # there are no models
     return world
 

@@ -131,7 +131,7 @@ def with_streams(count, clock, step_s=0.03, **routing):
 
 def hands_over(cluster, prompt):
     cluster.submit(prompt, 60)
-    return cluster.actors["router"]._promised.popitem()[1].is_disaggregated
+    return cluster.actors["router"]._traffic._promised.popitem()[1].is_disaggregated
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,127 @@
+"""Keeps restart groups running: starts their hosts' processes, and starts them again when one ends."""
+
+import asyncio
+import contextlib
+import logging
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from greenroom.actors.groups import Child, Group
+from greenroom.actors.process import HostProcess
+from greenroom.actors.restarts import is_expendable
+from greenroom.actors.shutdown import Shutdown
+from greenroom.spec.errors import SetupError
+from greenroom.spec.topology import Topology
+from greenroom.transport.links import Links, inbox_path
+
+log = logging.getLogger(__name__)
+
+_START_UP_CURE = "See the log above. If the system killed it, it may need more memory."
+
+
+@dataclass(frozen=True)
+class Failure:
+    problem: str
+    setup_error: str  # the host's own words, if it had any
+    had_started: bool
+
+
+@dataclass(frozen=True)
+class Keeper:
+    _topology: Topology
+    _folder: Path
+    _listeners: dict[str, socket.socket | None]  # by host
+    _links: Links
+    _shutdown: Shutdown
+    _done: asyncio.Future[None]  # once the node is to stop
+    _is_draining: Callable[[], bool]
+    _on_change: Callable[[], None]  # of any host's state
+    _on_failure: Callable[[list[str], str], None]  # with the group's hosts, and the cause
+
+    async def keep(self, group: Group) -> None:
+        """Runs one restart group while it is wanted: when one of its hosts ends, all start again."""
+        hosts, restarts, has_ever_started = group.hosts, group.restarts, False
+        while not self._done.done():
+            if not group.is_wanted or group.is_asleep:
+                await self._pause(group, None)
+                continue
+            failure = await self._run_group(group)
+            if group.was_stopped:
+                has_ever_started = True
+                continue
+            # While the gateway drains, its streams may need a restarted engine in order to finish.
+            is_needed = self._shutdown.is_finishing_requests and failure.had_started
+            if self._done.done() or (self._is_draining() and not is_needed):
+                break
+            if not (has_ever_started := has_ever_started or failure.had_started) and not group.is_extra:
+                raise SetupError(
+                    failure.setup_error or f"{failure.problem} during start-up.\n{_START_UP_CURE}"
+                )
+            self._on_failure(hosts, failure.setup_error or f"{failure.problem}.")
+            was_on_trial, group.is_on_trial = group.is_on_trial and not failure.had_started, False
+            restarts.count_failure(failure.had_started)
+            problem, when = failure.problem, ""
+            if restarts.are_used_up:
+                problem += f", and max_restarts ({self._topology.supervision.max_restarts}) is used up"
+                when = f" in {restarts.pause_s:g} s"
+                if not (group.is_extra or was_on_trial or is_expendable(self._topology, hosts)):
+                    raise SetupError(f"{problem}.", failure.setup_error or "See the log above for the cause.")
+            line = f"{problem}; restarting {' and '.join(hosts)}{when}. {failure.setup_error}"
+            log.warning("%s", line.rstrip())
+            await self._pause(group, restarts.pause_s)
+            for child in group.children:
+                child.num_restarts += not group.was_stopped
+        await self._done  # the others may still be draining
+
+    async def _pause(self, group: Group, timeout_s: float | None) -> None:
+        """An order for the group, or the node's end, cuts it short."""
+        group.ordered.clear()
+        if self._done.done():
+            return
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(group.ordered.wait(), timeout_s)
+
+    async def _run_group(self, group: Group) -> Failure:
+        """Starts the hosts, and returns when the first has ended and taken the others with it."""
+        children, group.was_stopped = group.children, False
+        try:
+            processes = {self._start(child): child for child in children}
+        except SetupError as error:
+            for child in children:
+                if process := self._end(group, child):
+                    await process.wait()
+            self._on_change()
+            return Failure(f"Host {children[0].name} could not start", str(error), False)
+        exits = {asyncio.create_task(process.wait()): child for process, child in processes.items()}
+        self._on_change()
+        ended, _ = await asyncio.wait(exits, return_when=asyncio.FIRST_COMPLETED)
+        culprit = exits[first := ended.pop()]
+        ending, setup_error = first.result()
+        problem = f"Host {culprit.name} {culprit.killed_because or ending}"
+        had_started = all(child.state == "running" for child in children)
+        for child in children:
+            self._end(group, child)
+        self._on_change()
+        self._shutdown.hosts_changed()
+        await asyncio.wait(exits)
+        for child in children:
+            inbox_path(self._folder, child.name, child.incarnation).unlink(missing_ok=True)
+        return Failure(problem, setup_error, had_started)
+
+    def _end(self, group: Group, child: Child) -> HostProcess | None:
+        child.kill("belongs to a failed group")
+        self._links.disconnect(child.name)
+        child.state = group.state_once_stopped if group.was_stopped else "restarting"
+        process, child.process = child.process, None
+        return process
+
+    def _start(self, child: Child) -> HostProcess:
+        child.incarnation += 1
+        child.unhealthy_s, child.frozen_s, child.killed_because = 0.0, 0.0, None
+        child.process = HostProcess(
+            self._folder, child.name, child.incarnation, self._listeners.get(child.name)
+        )
+        self._links.connect(child.name, child.incarnation)
+        return child.process
