@@ -28,17 +28,28 @@ class Failure:
     had_started: bool
 
 
-@dataclass(frozen=True)
 class Keeper:
-    _topology: Topology
-    _folder: Path
-    _listeners: dict[str, socket.socket | None]  # by host
-    _links: Links
-    _shutdown: Shutdown
-    _done: asyncio.Future[None]  # once the node is to stop
-    _is_draining: Callable[[], bool]
-    _on_change: Callable[[], None]  # of any host's state
-    _on_failure: Callable[[list[str], str], None]  # with the group's hosts, and the cause
+    def __init__(
+        self,
+        topology: Topology,
+        folder: Path,
+        listener: socket.socket | None,
+        links: Links,
+        shutdown: Shutdown,
+        done: asyncio.Future[None],
+        on_change: Callable[[], None],
+        on_failure: Callable[[list[str], str], None],
+    ) -> None:
+        """`on_change` follows changes of hosts' states. `on_failure` gets a group's hosts and the cause."""
+        self.is_draining = False
+        self._topology = topology
+        self._folder = folder
+        self._listener = listener
+        self._links = links
+        self._shutdown = shutdown
+        self._done = done
+        self._on_change = on_change
+        self._on_failure = on_failure
 
     async def keep(self, group: Group) -> None:
         """Runs one restart group while it is wanted: when one of its hosts ends, all start again."""
@@ -53,7 +64,7 @@ class Keeper:
                 continue
             # While the gateway drains, its streams may need a restarted engine in order to finish.
             is_needed = self._shutdown.is_finishing_requests and failure.had_started
-            if self._done.done() or (self._is_draining() and not is_needed):
+            if self._done.done() or (self.is_draining and not is_needed):
                 break
             if not (has_ever_started := has_ever_started or failure.had_started) and not group.is_extra:
                 raise SetupError(
@@ -120,8 +131,7 @@ class Keeper:
     def _start(self, child: Child) -> HostProcess:
         child.incarnation += 1
         child.unhealthy_s, child.frozen_s, child.killed_because = 0.0, 0.0, None
-        child.process = HostProcess(
-            self._folder, child.name, child.incarnation, self._listeners.get(child.name)
-        )
+        listener = self._listener if any(each.kind == "gateway" for each in child.actors.values()) else None
+        child.process = HostProcess(self._folder, child.name, child.incarnation, listener)
         self._links.connect(child.name, child.incarnation)
         return child.process

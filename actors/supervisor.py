@@ -64,15 +64,13 @@ class Supervisor:
             if topology.nodes
             else None
         )
-        listeners = {topology.actors[name].host: listener for name in topology.gateways_on(self._node)}
         self._keeper = Keeper(
             topology,
             folder,
-            listeners,
+            listener,
             self._links,
             self._shutdown,
             self._done,
-            lambda: self.is_draining,
             self._publish_roster,
             self._failed,
         )
@@ -210,7 +208,7 @@ class Supervisor:
 
     def _signalled(self) -> None:
         if self._first_signal_at is None:
-            self._first_signal_at = time.monotonic()
+            self._first_signal_at, self._keeper.is_draining = time.monotonic(), True
             self._draining = asyncio.create_task(self._shutdown.run())
             self._draining.add_done_callback(lambda _: self._stop())
         # A wrapper such as `timeout` signals its child and then the whole group, which is one request.

@@ -15,6 +15,7 @@ from greenroom.spec.options import EventOptions
 DEVICE = "device"
 _MEDIA = {DEVICE: "GPU", "ram": "CPU", "disk": "STORAGE", "remote": "REMOTE"}  # llm-d calls any pool GPU
 _MOST_QUEUED = 100_000  # for a subscriber, which notices a loss by the numbering
+_LORA_ID_DIGITS = 7  # of an adapter's id. The number is positive and fits 32 bits, as vLLM's do
 
 
 def _hash(key: BlockKey) -> int:
@@ -25,6 +26,7 @@ class EventLog:
     def __init__(self, options: EventOptions, block_size: int) -> None:
         self._topic = options.topic.encode()
         self.block_size = block_size
+        self.adapter_names: dict[str, str] = {}  # by id
         self._numbers = itertools.count()
         self._events: list[dict[str, Any]] = [{"type": "AllBlocksCleared"}]  # whatever an earlier engine held
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PUB)
@@ -39,8 +41,14 @@ class EventLog:
             ) from None
 
     def stored(
-        self, place: str, keys: Sequence[BlockKey], parent: BlockKey | None, tokens: list[int]
+        self,
+        place: str,
+        keys: Sequence[BlockKey],
+        parent: BlockKey | None,
+        tokens: list[int],
+        adapter: str = "",
     ) -> None:
+        """An adapter that has lost its name goes by its id, so that its blocks are never taken for others."""
         self._events.append(
             {
                 "type": "BlockStored",
@@ -48,8 +56,9 @@ class EventLog:
                 "parent_block_hash": parent and _hash(parent),
                 "token_ids": tokens,
                 "block_size": self.block_size,
-                "lora_id": None,
+                "lora_id": 1 + int(adapter[:_LORA_ID_DIGITS], 16) if adapter else None,
                 "medium": _MEDIA[place],
+                "lora_name": self.adapter_names.get(adapter, adapter) or None,
             }
         )
 

@@ -67,6 +67,9 @@ class Fleet:
         """If it `pins`, an engine that restarts on files which have been overwritten is refused."""
         self._generation, self._last_cache = directive.edition.generation, self._last_cache or directive.cache
         self._weights_key = directive.weights_key if pins else b""
+        for engine in self:  # it may have joined before this was known
+            if engine.is_up and not engine.is_refused:
+                self._admits(engine, [])
 
     def __iter__(self) -> Iterator[Engine]:
         return iter(self._engines.values())

@@ -46,8 +46,12 @@ class Gate:
 
     def follow(self, directive: Directive) -> None:
         is_first, self.directive = not self.directive.number, directive
-        if is_first or directive.adapter_folders != self._order.folders:
-            self._order = HoldAdapters(self._order.number + 1, directive.adapter_folders)
+        folders = directive.adapter_folders
+        names = {
+            id: name for name, id in reversed(directive.edition.adapters.items())
+        }  # the first of several
+        if is_first or (folders, names) != (self._order.folders, self._order.names):
+            self._order = HoldAdapters(self._order.number + 1, folders, names)
             for engine in self._fleet:
                 self.brief(engine)
 

@@ -22,22 +22,23 @@ class Recalls:
         self._send = send
 
     def fail_over(self, engine: Engine) -> None:
+        traffic = self._traffic
         blame.charge(engine)
         routes = dict.fromkeys([*engine.routes.values(), *([engine.trial] if engine.trial else [])])
         if engine.trial:
-            del self._traffic.trials[engine.trial]
+            del traffic.trials[engine.trial]
         engine.went_down(clock.now())
         self._fleet.recount()
         if routes:
             log.warning("The engine %r is gone. Replaying its %d sequences.", engine.status.name, len(routes))
         for route in routes:
             route.scheduler = None
-            self._traffic.settle(route)
+            traffic.settle(route)
         for route in filter(blame.is_guilty, routes):
             self._convict(route)
         for route in blame.nearest_to_verdict(itertools.filterfalse(blame.is_guilty, routes)):
-            self._traffic.tally["replays"] += 1
-            self._traffic.place_or_wait(route)
+            traffic.tally["replays"] += 1
+            traffic.place_or_wait(route)
 
     def _convict(self, route: Route) -> None:
         log.error("A request brought down an engine %d times, and has been failed.", len(route.deaths))
@@ -51,18 +52,19 @@ class Recalls:
 
     def recall(self) -> None:
         """Takes every sequence back, to be placed again as after a crash, but with nothing to blame."""
-        for route in self._traffic.routes.values():
+        traffic = self._traffic
+        for route in traffic.routes.values():
             if route.scheduler:
                 self._send(route.scheduler, ControlSequence(route.attempt_id, "abort"))
-        placed = [route for route in self._traffic.routes.values() if route not in self._traffic.unplaced]
-        trials, self._traffic.trials = self._traffic.trials, {}
+        placed = [route for route in traffic.routes.values() if route not in traffic.unplaced]
+        trials, traffic.trials = traffic.trials, {}
         for engine in trials.values():
             engine.trial = None
             self._send(engine.scheduler, Isolate(None))
         for route in placed:
-            self._traffic.detach(route)
-            self._traffic.wait(route)
-        self._traffic.unplaced = dict.fromkeys(self._traffic.routes.values())  # in their order of arrival
+            traffic.detach(route)
+            traffic.wait(route)
+        traffic.unplaced = dict.fromkeys(traffic.routes.values())  # in their order of arrival
 
     def interrupt(self, order: Interrupt) -> None:
         if order.aborts:

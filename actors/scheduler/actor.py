@@ -196,6 +196,8 @@ class SchedulerActor(Actor):
                 self._wake()
             case HoldAdapters():
                 self._adapters.order(message)
+                if self._events:
+                    self._events.adapter_names = message.names
                 scheduler.abort_all(self._adapters.ids)  # such as a loan whose borrower is yet to end it
                 self._wake()
             case AdaptersHeld():

@@ -75,7 +75,8 @@ class PrefixCache:
             self.feed.stored(DEVICE, keys)
         if self._events:
             parent = sequence.keys(first - 1, first, size)[0] if first else None
-            self._events.stored(DEVICE, keys, parent, sequence.tokens[first * size : end * size])
+            tokens = sequence.tokens[first * size : end * size]
+            self._events.stored(DEVICE, keys, parent, tokens, sequence.scope.adapter)
 
     def publish_tail(self, sequence: Sequence, first: int, end: int) -> None:
         """Listeners are not told: they follow group 0."""

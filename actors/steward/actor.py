@@ -61,11 +61,10 @@ class Steward(Actor):
         self._adapters = Adapters(desk)
         self._slow: deque[Task] = deque()  # only the first is under way
         self._quick: list[Task] = []
+        self._leftovers = desk.shelf.copies() - desk.ledger.folders  # of what a steward before it had begun
 
     async def start(self) -> None:
         desk = self._desk
-        kept = {desk.ledger.folder, *desk.adapter_folders.values()}
-        self.runtime.run_side_job(lambda: desk.shelf.keep_only(kept))
         if desk.is_successor or not desk.served.adapters:
             self.ready()
         else:
@@ -83,6 +82,9 @@ class Steward(Actor):
                 if desk.is_successor:
                     self._engines.restore()
                     self._updates.dismiss()
+                # Only now: while the deployment file names one, this host could not start again without it.
+                while self._leftovers:
+                    desk.discard(self._leftovers.pop())
             case Roster(hosts):
                 desk.hosts = hosts
             case FleetReport():

@@ -25,7 +25,11 @@ class Adapters:
         given = self._desk.served.adapters
         if self._has_nodes:
             return given
-        copies = {id: self._copy(folder) for id, folder in {a.id: a.folder for a in given.values()}.items()}
+        folders = {adapter.id: adapter.folder for adapter in given.values()}
+        try:
+            copies = {id: self._copy(folder) for id, folder in folders.items()}
+        except RequestError as error:
+            raise SetupError(f"Cannot keep the adapters of --lora-modules. {error.message}") from None
         return {name: copies[adapter.id] for name, adapter in given.items()}
 
     def load(self, order: LoadAdapter) -> Steps[None]:

@@ -4,6 +4,7 @@ A procedure is a generator. It yields a condition, and goes on after the first m
 """
 
 import contextlib
+import logging
 import secrets
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
@@ -26,6 +27,8 @@ from greenroom.transport.messages import (
     HostStatus,
     Interrupt,
 )
+
+log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 Steps = Generator[Callable[[], object], None, Result]
@@ -121,6 +124,9 @@ class Desk:
                 latch.value = error
             except (SetupError, OSError, ValueError) as error:
                 latch.value = RequestError(" ".join(str(error).splitlines()), param)
+            except Exception as error:  # no file may end this host, which has the router's streams
+                log.exception("Could not read a folder")
+                latch.value = RequestError(f"Its files could not be read: {error!r:.300}", param)
             return latch
 
         self.runtime.run_side_job(run)

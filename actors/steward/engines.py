@@ -8,7 +8,10 @@ import logging
 import os
 from pathlib import Path
 
+from msgspec.structs import asdict
+
 from greenroom.actors.steward.desk import Desk, Steps, new_generation
+from greenroom.actors.steward.ledger import Fallback
 from greenroom.spec.errors import RequestError
 from greenroom.spec.relaunching import obstacle_to_relaunch, relaunched_hosts
 from greenroom.spec.topology import SUPERVISOR
@@ -26,9 +29,7 @@ class Engines:
             name: topology.actors[name].host for name in topology.serving(desk.model, "scheduler")
         }
         self._obstacle = obstacle_to_relaunch(desk.deployment, desk.model)
-        self._expected: set[str] = (
-            set()
-        )  # the hosts that ran before they were stopped. No other is waited for
+        self._expected: set[str] = set()  # the hosts that ran before the stop. No other is waited for
         self._starting: int | None = None  # the generation
         self._failure: str | None = None
 
@@ -65,26 +66,47 @@ class Engines:
             yield from desk.job(lambda: _forget_pages(Path(desk.ledger.folder)))
 
     def wake(self, order: WakeUp) -> Steps[None]:
-        desk, ledger = self._desk, self._desk.ledger
-        left = tuple(tag for tag in ledger.asleep if order.tags and tag not in order.tags)
+        asleep = self._desk.ledger.asleep
+        left = tuple(tag for tag in asleep if order.tags and tag not in order.tags)
         try:
-            if (
-                ledger.asleep
-                and not left
-                and (problem := (yield from self._start(ledger.generation, ledger.folder)))
-            ):
-                raise RequestError(
-                    f"The engines could not start, and are still asleep. {problem}", status=500
-                )
-            desk.commit(asleep=left)
+            if asleep and not left:
+                yield from self._rise()
+            else:
+                self._desk.commit(asleep=left)
         finally:
             self.restore()
 
+    def _rise(self) -> Steps[None]:
+        """Weights that came in sleep are given up only if the old ones start where they did not."""
+        desk, new, old = self._desk, self._desk.ledger, self._desk.ledger.fallback
+        if not (problem := (yield from self._start(new.generation, new.folder))):
+            desk.commit(asleep=(), fallback=None)
+            if old:
+                desk.discard(old.folder)
+            return
+        if not old or (yield from self._start(old.generation, old.folder)):
+            raise RequestError(f"The engines could not start, and are still asleep. {problem}", status=500)
+        desk.commit(asleep=(), fallback=None, **asdict(old))
+        desk.discard(new.folder)
+        outcome = (
+            f"An engine could not start on the weights {new.weight_version!r}, "
+            f"so the model is awake on {old.weight_version!r}. {problem}"
+        )
+        log.warning("%s", outcome)
+        raise RequestError(outcome, status=500)
+
     def adopt(self, folder: str, version: str | None) -> Steps[None]:
-        """Commits the weights once every engine that ran has started on them. Nothing is served before."""
-        desk, old, generation = self._desk, self._desk.ledger, new_generation()
+        """Commits the weights once every engine that ran has started on them. Nothing is served before.
+
+        In sleep none may start, since a trainer has the memory. So the old weights are kept until waking.
+        """
+        desk, old, generation, fallback = self._desk, self._desk.ledger, new_generation(), None
         try:
-            if not old.asleep:
+            if old.asleep:
+                fallback = old.fallback or Fallback(
+                    old.folder, old.generation, old.weight_version, old.weights_key
+                )
+            else:
                 self._note_running()
                 desk.hold = "keep"
                 desk.direct()
@@ -93,7 +115,7 @@ class Engines:
                     raise RequestError(f"An engine could not start on the new weights. {problem}", status=500)
             count = old.num_updates + 1
             names = {"weight_version": version or str(count), "num_updates": count}
-            desk.commit(folder=folder, generation=generation, weights_key=b"", **names)
+            desk.commit(folder=folder, generation=generation, weights_key=b"", fallback=fallback, **names)
         except RequestError as error:
             log.warning("Going back to the weights %r. %s", old.weight_version, error.message)
             if not old.asleep:
@@ -102,7 +124,8 @@ class Engines:
             raise
         log.info("The weights are now the version %r.", desk.ledger.weight_version)
         self.restore()
-        desk.discard(old.folder)
+        if old.folder not in desk.ledger.folders:
+            desk.discard(old.folder)
 
     def _start(self, generation: int, folder: str) -> Steps[str | None]:
         """Returns why they did not, if they did not."""

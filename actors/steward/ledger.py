@@ -15,6 +15,15 @@ from greenroom.transport.messages import FIRST_VERSION, CacheInfo
 _FILE = "ledger.msgpack"
 
 
+class Fallback(msgspec.Struct, frozen=True):
+    """The ledger's fields of these names, as they were when the engines last ran."""
+
+    folder: str
+    generation: int
+    weight_version: str
+    weights_key: bytes
+
+
 class Ledger(msgspec.Struct, frozen=True, kw_only=True):
     format: Literal[1] = 1
     revision: int = 0
@@ -27,6 +36,12 @@ class Ledger(msgspec.Struct, frozen=True, kw_only=True):
     pause: Literal["wait", "keep"] | None = None
     asleep: tuple[str, ...] = ()  # the tags that are yet to be woken
     adapters: dict[str, NamedAdapter] = {}
+    fallback: Fallback | None = None  # while the weights came in sleep, and no engine has started on them
+
+    @property
+    def folders(self) -> set[str]:
+        """All that it needs."""
+        return {each.folder for each in (self, self.fallback, *self.adapters.values()) if each}
 
 
 def read_ledger(home: Path) -> Ledger | None:

@@ -7,7 +7,7 @@ import contextlib
 import errno
 import shutil
 import tempfile
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from greenroom.spec.adapter import CONFIG_FILE, WEIGHTS_FILE
@@ -53,10 +53,8 @@ class Shelf:
         if Path(folder).parent == self._home:
             shutil.rmtree(folder, ignore_errors=True)
 
-    def keep_only(self, folders: Collection[str]) -> None:
-        for copy in map(str, self._home.glob(f"{_PREFIX}*")):
-            if copy not in folders:
-                self.discard(copy)
+    def copies(self) -> set[str]:
+        return set(map(str, self._home.glob(f"{_PREFIX}*")))
 
     @contextlib.contextmanager
     def _new(self) -> Iterator[Path]:

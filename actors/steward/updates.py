@@ -20,6 +20,7 @@ from greenroom.transport.messages import (
 )
 
 _GRACE_S = 5.0  # for the receiver to report that its own deadline has passed
+_LEAST_START_S = 60.0  # for its process, which imports torch, however short the trainer's own timeouts
 
 
 class Updates:
@@ -53,7 +54,7 @@ class Updates:
         self._check_able()
         self._drop_draft()
         desk.runtime.send(SUPERVISOR, SetHosts([self._receiver], running=True))
-        yield from desk.until(lambda: self._is_up, trainer.timeout_s)
+        yield from desk.until(lambda: self._is_up, max(trainer.timeout_s, _LEAST_START_S))
         yield from self._ask(
             JoinTrainer(trainer), trainer.timeout_s, "The server could not join the trainer."
         )

@@ -1,4 +1,4 @@
-"""Pause, sleep, weight updates and adapters, on one server with two engines, two gateways and a KV tier."""
+"""Pause, sleep, weight updates and adapters, on one server with two engines, two gateways and KV tiers."""
 
 import contextlib
 import os
@@ -17,13 +17,15 @@ from support.adapters import write_adapter
 from support.rollouts import (
     ADMIN_KEY,
     PROMPT,
-    Stream,
+    STREAM_TOKENS,
     bits,
     body,
     cached,
     complete,
+    midway,
     order,
     save,
+    steerable,
     trained,
     update,
 )
@@ -44,27 +46,54 @@ def new(tiny, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def server(tiny):
-    layout = (
-        "--topology",
-        "pd",
-        "--disaggregate",
-        "always",
-        "--api-server-count",
-        2,
-        "--kv-ram-size",
-        "32MB",
-    )
-    lora = ("--enable-lora", "--max-loras", 2)
-    with Server(tiny, *FLAGS, *layout, *lora, "--admin-key", ADMIN_KEY) as running:
+def shared(tiny, tmp_path_factory):
+    layout = ("--topology", "pd", "--disaggregate", "always", "--api-server-count", 2)
+    folder, lora = tmp_path_factory.mktemp("shared"), ("--enable-lora", "--max-loras", 2)
+    tiers = ("--kv-ram-size", "32MB", "--kv-disk-dir", folder / "kv")
+    with steerable(folder, tiny, *FLAGS, *layout, *tiers, *lora) as running:
         running.wait_engines(2)
         running.first_answer = complete(running)
+        assert running.first_answer["weight_version"] == "default"
         yield running
         assert "Traceback" not in running.log()
 
 
-def copies(server):
-    return list(server.folder.glob("greenroom-run-*/*/copy-*"))
+@pytest.fixture
+def server(shared):
+    """Serving, with no adapter, whatever the test before did."""
+    yield shared
+    order(shared, "/wake_up")
+    order(shared, "/resume")
+    for model in shared.get("/v1/models")[1]["data"][1:]:
+        order(shared, "/v1/unload_lora_adapter", {"lora_name": model["id"]})
+
+
+def serve(server, folder, version):
+    if order(server, "/weight_info", method="GET")[1]["weight_version"] != version:
+        assert update(server, folder, weight_version=version)[0] == 200
+
+
+@pytest.fixture
+def on_old(server, tiny):
+    serve(server, tiny, "default")
+
+
+@pytest.fixture
+def on_new(server, new):
+    serve(server, new.folder, "step-1")
+
+
+def copies(server, file="model.safetensors"):
+    return list(server.folder.glob(f"greenroom-run-*/*/copy-*/{file}"))
+
+
+def load(server, name, folder, **fields):
+    return order(server, "/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(folder), **fields})
+
+
+def store(server, **fields):
+    """Returns once a tier has the prompt's blocks."""
+    wait_until(lambda: order(server, "/reset_prefix_cache") and cached(complete(server, **fields)))
 
 
 def test_each_route_needs_the_admin_key(server):
@@ -101,7 +130,7 @@ def test_a_mistaken_order_is_refused_with_its_cause(server, path, sent, status, 
     assert got == status and words in reply["error"]["message"]
 
 
-def test_bad_weights_leave_the_old_ones_serving(server, tiny, new, tmp_path):
+def test_bad_weights_leave_the_old_ones_serving(server, on_old, tiny, new, tmp_path):
     good, broken = new.tensors, new.tensors[NORM].clone()
     broken[-1] = float("inf")
     for words, tensors, config in [
@@ -118,10 +147,11 @@ def test_bad_weights_leave_the_old_ones_serving(server, tiny, new, tmp_path):
     assert f"{tmp_path}/model.safetensors is truncated" in update(server, tmp_path)[1]["error"]["message"]
     reply = complete(server)
     assert (bits(reply), reply["weight_version"]) == (bits(server.first_answer), "default")
-    wait_until(lambda: not copies(server))
+    wait_until(lambda: len(copies(server, "config.json")) <= 1)  # the served weights, after an update
 
 
-def test_an_engine_that_dies_on_the_new_weights_undoes_the_update(server, new):
+def test_an_engine_that_dies_on_the_new_weights_undoes_the_update(server, on_old, new):
+    store(server)
     old = {row["pid"] for row in server.actors()}
 
     def new_worker():
@@ -136,12 +166,15 @@ def test_an_engine_that_dies_on_the_new_weights_undoes_the_update(server, new):
     assert status == 500 and "could not start on the new weights" in reply["error"]["message"]
     reply = complete(server)
     assert (bits(reply), reply["weight_version"]) == (bits(server.first_answer), "default")
-    assert cached(reply)  # so the tier has these blocks, and the next test shows that it withholds them
+    assert cached(reply)
 
 
-def test_an_update_equals_a_fresh_start_and_a_kept_stream_names_both_versions(server, new, tmp_path):
-    stream = Stream(server, prompt=PROMPT[::-1])
-    assert order(server, "/pause?mode=keep") == (200, {"status": "paused"})
+def test_an_update_equals_a_fresh_start_and_a_kept_stream_names_both_versions(server, on_old, new, tmp_path):
+    assert load(server, "mine", new.adapter)[0] == 200
+    for model in ("tiny", "mine"):
+        store(server, model=model, cache_salt="update")
+    with midway(server, prompt=PROMPT[::-1]) as stream:
+        assert order(server, "/pause?mode=keep") == (200, {"status": "paused"})
     shutil.copytree(new.folder, tmp_path / "step")
     assert update(server, tmp_path / "step", weight_version="step-1")[1]["weight_version"] == "step-1"
     shutil.rmtree(tmp_path / "step")
@@ -149,14 +182,18 @@ def test_an_update_equals_a_fresh_start_and_a_kept_stream_names_both_versions(se
     assert server.get("/health") == (200, {"status": "ok", "resting": {"tiny": "paused"}})
     assert order(server, "/resume") == (200, {"status": "resumed"})
 
-    reply = complete(server)
-    assert (bits(reply), reply["weight_version"], cached(reply)) == (new.answer, "step-1", 0)
+    for model, wanted in (("mine", bits(complete(new.fresh, model="first"))), ("tiny", new.answer)):
+        reply = complete(server, model=model, cache_salt="update")
+        assert (bits(reply), reply["weight_version"], cached(reply)) == (wanted, "step-1", 0)
     assert new.answer != bits(server.first_answer) and "weight_versions" not in reply
     last = stream.read()
     before, after = last["weight_versions"]
     assert (before["weight_version"], before["first_token"]) == ("default", 0)
     assert stream.chunks[0]["weight_version"] == "default"
-    assert last["weight_version"] == after["weight_version"] == "step-1" and len(stream.token_ids) == 3000
+    assert (
+        last["weight_version"] == after["weight_version"] == "step-1"
+        and len(stream.token_ids) == STREAM_TOKENS
+    )
     # The first token of the new version is what a fresh server samples there, from all new KV.
     split = after["first_token"]
     goes_on = complete(new.fresh, PROMPT[::-1] + stream.token_ids[:split], max_tokens=1)
@@ -164,7 +201,7 @@ def test_an_update_equals_a_fresh_start_and_a_kept_stream_names_both_versions(se
     assert bits(goes_on) == ([stream.token_ids[split]], [told[split]])
 
 
-def test_every_dialect_names_the_version(server):
+def test_every_dialect_names_the_version(server, on_new):
     chat = {"model": "tiny", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
     for path, sent in [
         ("/v1/chat/completions", chat),
@@ -176,53 +213,54 @@ def test_every_dialect_names_the_version(server):
             assert b'"weight_version":"step-1"' in events.read()
 
 
-def test_a_pause_aborts_or_waits_and_new_requests_wait(server, new):
-    stream = Stream(server)
-    order(server, "/pause")
-    assert stream.read()["choices"][0]["finish_reason"] == "abort" and len(stream.token_ids) < 3000
+def test_a_pause_aborts_or_waits_and_new_requests_wait(server, on_new, new):
+    with midway(server) as stream:
+        order(server, "/pause")
+    assert stream.read()["choices"][0]["finish_reason"] == "abort" and len(stream.token_ids) < STREAM_TOKENS
     with ThreadPoolExecutor() as pool:
         waiting = pool.submit(complete, server)
         wait_until(lambda: server.metric("vllm:num_requests_waiting") == 1)
         order(server, "/resume")
         assert bits(waiting.result()) == new.answer
-        stream = Stream(server, max_tokens=200)
-        reading = pool.submit(stream.read)
-        assert order(server, "/pause?mode=wait")[0] == 200
-        assert reading.result()["choices"][0]["finish_reason"] == "length"
-    order(server, "/resume")
+        with midway(server) as stream:
+            pausing = pool.submit(order, server, "/pause?mode=wait")
+            wait_until(lambda: order(server, "/is_paused", method="GET")[1]["is_paused"])
+            assert not pausing.done()
+        assert stream.read()["choices"][0]["finish_reason"] == "length" and pausing.result()[0] == 200
 
 
-def test_adapters_are_models_with_their_own_blocks_and_outlast_their_use(server, tiny, new, tmp_path):
-    def load(name, folder, **fields):
-        return order(server, "/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(folder), **fields})
-
+def test_adapters_are_models_with_their_own_blocks_and_outlast_their_use(server, on_new, tiny, new, tmp_path):
     wanted = bits(complete(new.fresh, model="first"))
-    assert load("mine", new.adapter)[0] == 200
-    reply = complete(server, model="mine")
+    assert load(server, "mine", new.adapter)[0] == 200
+    store(server, cache_salt="adapters")
+    reply = complete(server, model="mine", cache_salt="adapters")
     assert (bits(reply), reply["model"], cached(reply)) == (wanted, "mine", 0) and wanted != new.answer
-    assert cached(complete(server, model="mine")) and bits(complete(server)) == new.answer
+    assert cached(complete(server, model="mine", cache_salt="adapters"))
+    assert bits(complete(server)) == new.answer
     assert [(m["id"], m.get("parent")) for m in server.get("/v1/models")[1]["data"]][1:] == [("mine", "tiny")]
 
-    status, reply = load("mine", write_adapter(tmp_path / "wide", tiny, rank=64), load_inplace=True)
+    status, reply = load(server, "mine", write_adapter(tmp_path / "wide", tiny, rank=64), load_inplace=True)
     assert status == 400 and "--max-lora-rank" in reply["error"]["message"]
     other = write_adapter(tmp_path / "other", tiny, seed=1)
-    assert load("mine", other)[0] == 400
-    stream = Stream(server, model="mine", max_tokens=3000)
-    order(server, "/pause?mode=keep")
-    assert load("mine", other, load_inplace=True)[0] == 200
-    assert load("third", write_adapter(tmp_path / "third", tiny, seed=2))[0] == 409  # the old one is in use
+    assert load(server, "mine", other)[0] == 400
+    with midway(server, model="mine") as stream:
+        order(server, "/pause?mode=keep")
+    assert load(server, "mine", other, load_inplace=True)[0] == 200
+    assert (
+        load(server, "third", write_adapter(tmp_path / "third", tiny, seed=2))[0] == 409
+    )  # the old one is in use
     order(server, "/resume")
     stream.read()
-    assert stream.token_ids == bits(complete(new.fresh, model="first", max_tokens=3000))[0]
+    assert stream.token_ids == bits(complete(new.fresh, model="first", max_tokens=STREAM_TOKENS))[0]
     assert bits(complete(server, model="mine")) not in (wanted, new.answer)
 
     assert order(server, "/v1/unload_lora_adapter", {"lora_name": "mine"})[0] == 200
     assert server.post("/v1/completions", body(model="mine"))[0] == 404
-    assert load("kept", shutil.copytree(new.adapter, tmp_path / "kept"))[0] == 200
+
+
+def test_sleep_ends_the_engines_and_all_that_was_ordered_outlives_every_actor(server, on_new, new, tmp_path):
+    assert load(server, "kept", shutil.copytree(new.adapter, tmp_path / "kept"))[0] == 200
     shutil.rmtree(tmp_path / "kept")
-
-
-def test_sleep_ends_the_engines_and_all_that_was_ordered_outlives_every_actor(server, new):
     engines = {row["pid"] for row in server.actors() if row["kind"] == "worker"}
     assert order(server, "/sleep?level=2")[0] == 200
     assert not any(map(psutil.pid_exists, engines))
@@ -242,10 +280,10 @@ def test_sleep_ends_the_engines_and_all_that_was_ordered_outlives_every_actor(se
         assert bits(waiting.result()) == bits(complete(new.fresh, model="first"))
     reply = complete(server)
     assert (bits(reply), reply["weight_version"]) == (new.answer, "step-1")
-    assert len(copies(server)) == 2  # the weights and the adapter
+    wait_until(lambda: len(copies(server)) == len(copies(server, "adapter_config.json")) == 1)
 
 
-def test_a_broadcast_is_atomic(server, tiny, new):
+def test_a_broadcast_is_atomic(server, on_new, tiny, new):
     first = load_file(tiny / "model.safetensors")
     sender = WeightSender(server.url, ADMIN_KEY)
     with pytest.raises(UpdateError, match="NaN"):
@@ -269,10 +307,11 @@ def test_a_broadcast_is_atomic(server, tiny, new):
     reply = complete(server)
     assert (bits(reply), reply["weight_version"]) == (new.answer, "step-1")
 
-    assert sender.send({name: tensor.float() for name, tensor in first.items()}) == "2"
+    version = sender.send({name: tensor.float() for name, tensor in first.items()})
     reply = complete(server)
-    assert (bits(reply), reply["weight_version"]) == (bits(server.first_answer), "2")
-    [weights] = wait_until(
-        lambda: len(copies(server)) == 2 and list(server.folder.glob("*/*/*/model.safetensors"))
-    )
+    assert (bits(reply), reply["weight_version"]) == (
+        bits(server.first_answer),
+        version,
+    ) and version.isdigit()
+    [weights] = wait_until(lambda: len(found := copies(server)) == 1 and found)
     assert weights.read_bytes() == (tiny / "model.safetensors").read_bytes()  # and so has the same model key

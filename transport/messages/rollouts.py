@@ -25,9 +25,7 @@ class Edition(Record, frozen=True):
     """What a model serves, as its gateways know it."""
 
     weight_version: str = FIRST_VERSION
-    generation: int = (
-        0  # engines of any other are given nothing. A version's name may be used twice, but not this
-    )
+    generation: int = 0  # engines of any other are given nothing. Unlike a name, it is never reused
     adapters: dict[str, str] = {}  # the id of each one's content, by its name
     activity: Activity = "serving"
     revision: int = 0  # grows with each change that was ordered
@@ -188,6 +186,7 @@ class HoldAdapters(Message, frozen=True):
 
     number: int
     folders: dict[str, str]  # by id
+    names: dict[str, str] = {}  # by id, for KV events. One that is on its way in or out has none
 
 
 class ClearCache(Message, frozen=True):

@@ -2,20 +2,36 @@
 
 import json
 import random
+import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 from safetensors.numpy import save_file
 
+from greenroom.actors.router.actor import Router
+from greenroom.actors.steward.actor import Steward
+from greenroom.spec import clock
 from greenroom.spec.sampling import SamplingParams
+from greenroom.spec.topology import PlannerSpec
+from greenroom.transport.actor import PeerUp
 from greenroom.transport.messages import (
+    AskLoad,
+    Directive,
+    Edition,
+    EngineStats,
     LoadAdapter,
+    LoadReport,
+    Outputs,
     Pause,
+    Received,
     ResetCache,
     Resume,
     Scope,
     Sleep,
     Submit,
+    Trainer,
     UnloadAdapter,
     UpdateFromFolder,
     WakeUp,
@@ -23,7 +39,7 @@ from greenroom.transport.messages import (
 from support.adapters import write_adapter
 from support.checkpoints import SHAPE
 from support.invented import next_token
-from support.stewarded import STEWARD, Stewarded
+from support.stewarded import STEWARD, Stewarded, mark_of
 
 MODES = ("abort", "wait", "keep")
 NOT_FINITE, UNLOADABLE = 99, -1
@@ -86,7 +102,7 @@ def random_order(rng, shelf, number):
 @pytest.mark.parametrize("seed", range(60))
 def test_no_run_serves_weights_that_were_not_committed(shelf, tmp_path, seed):
     cluster, rng, floors = start(shelf, tmp_path, seed), random.Random(seed), {}
-    sleeps = seed % 2  # weights that come in sleep are never started, so those runs have none that would fail
+    sleeps = seed % 2  # those runs have no weights that fail, since waking would undo a committed update
 
     def committed():
         updates = (n for n, order in enumerate(cluster.asked) if isinstance(order, UpdateFromFolder))
@@ -217,3 +233,112 @@ def test_weights_that_were_started_but_never_committed_serve_nothing(shelf, tmp_
     cluster.run()
     cluster.settle()
     cluster.assert_answered([id])
+
+
+def copies(cluster):
+    return sorted(mark_of(copy) for copy in (cluster.folder / STEWARD).glob("copy-*"))
+
+
+def update(cluster, shelf, mark):
+    return done(cluster, UpdateFromFolder(str(shelf / str(mark)), f"{len(cluster.asked)}:{mark}"))
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("last", [3, UNLOADABLE])
+def test_weights_that_came_in_sleep_replace_the_old_only_if_they_start(shelf, tmp_path, seed, last):
+    cluster = start(shelf, tmp_path, seed)
+    update(cluster, shelf, 1)
+    id = submit(cluster)
+    cluster.run(until=lambda: cluster.tokens[id])
+    done(cluster, Sleep(1, "keep"))
+    assert not update(cluster, shelf, 2).error and not update(cluster, shelf, last).error
+    if seed:
+        cluster.crash_front()
+    cluster.settle()
+    assert copies(cluster) == sorted([1, last])
+
+    woken, served = done(cluster, WakeUp([])), 3 if last == 3 else 1
+    assert not woken.is_sleeping and woken.edition.weight_version.endswith(f":{served}")
+    assert (last == 3) if woken.error is None else "is awake on '0:1'" in woken.error[0]
+    cluster.crash_front()
+    cluster.settle()
+    id = submit(cluster)
+    cluster.settle()
+    assert cluster.spans[id] == {0: woken.edition.weight_version} and copies(cluster) == [served]
+    assert_tokens_are_their_versions(cluster)
+
+
+def test_an_update_in_sleep_outlasts_a_waking_that_fails_on_any_weights(shelf, tmp_path, monkeypatch):
+    cluster = start(shelf, tmp_path)
+    done(cluster, Sleep(1, "abort"))
+    update(cluster, shelf, 2)
+    with monkeypatch.context() as no_memory:
+        no_memory.setattr("support.stewarded.mark_of", lambda folder: UNLOADABLE)
+        assert "still asleep" in done(cluster, WakeUp([])).error[0]
+    woken = done(cluster, WakeUp([]))
+    assert (woken.error, woken.edition.weight_version) == (None, "1:2")
+
+
+def test_waking_does_not_fall_back_on_files_that_were_overwritten(shelf, tmp_path):
+    cluster = start(shelf, tmp_path)
+    done(cluster, Sleep(1, "abort"))
+    update(cluster, shelf, UNLOADABLE)
+    cluster.ask(WakeUp([]))
+    cluster.run()
+    cluster.start("a")
+    cluster.run()
+    cluster.read_deployment()
+    super(Stewarded, cluster).start("a", model_key=b"other", weights_key=b"other")
+    cluster.run()
+    id = submit(cluster)
+    cluster.run()
+    assert cluster.edition.activity == "serving" and not cluster.tokens[id]
+
+
+def test_a_file_that_breaks_its_reader_fails_only_the_update(shelf, tmp_path):
+    cluster, folder = start(shelf, tmp_path), shutil.copytree(shelf / "1", tmp_path / "deep")
+    header = b'{"__metadata__":' + b"[" * 100_000
+    (folder / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
+    assert done(cluster, UpdateFromFolder(str(folder), None)).error[2] == 400
+    assert not copies(cluster)
+
+
+def test_the_weights_that_a_restarting_host_reads_stay_until_others_are_ordered(shelf, tmp_path):
+    cluster = start(shelf, tmp_path)
+    cluster.ask(UpdateFromFolder(str(shelf / "1"), None))
+    cluster.run()
+    runtime = cluster.runtime(STEWARD)
+    runtime.run_side_job, runtime.ready = lambda job: job(), lambda: None
+    next(Steward(runtime, cluster.read_deployment()).start().__await__(), None)  # and then it dies too
+    assert mark_of(cluster.deployment.models[""].checkpoint.path) == 1
+
+
+def test_a_planner_hears_nothing_of_a_pause_even_afterwards(shelf, tmp_path):
+    cluster, now = start(shelf, tmp_path), 0.0
+    topology = replace(cluster.deployment.topology, planner=PlannerSpec()).with_planner("")
+    runtime, sent = cluster.runtime("router"), []
+    runtime.send = lambda to, message: sent.append(message)
+    with clock.simulated(lambda: now):
+        router = Router(runtime, replace(cluster.deployment, topology=topology))
+        router.handle(Directive(1, Edition(), "keep"))
+        now = 600.0
+        router.handle(AskLoad())
+        router.handle(Directive(2, Edition(), "open"))
+        router.handle(status := next(iter(cluster.actors["router"]._fleet)).status)
+        router.handle(Outputs([], EngineStats(1, 0, 0.0, steps=1, model_s=1.0), status.scheduler))
+        now = 601.0
+        router.handle(AskLoad())
+    [report] = (each for each in sent if isinstance(each, LoadReport))
+    assert report.pools["both"].busy == 1
+
+
+def test_a_trainers_short_timeout_does_not_cover_the_receivers_start(shelf, tmp_path):
+    cluster = start(shelf, tmp_path)
+    cluster.actors["_.receiver"] = SimpleNamespace(
+        handle=lambda _: cluster.actors[STEWARD].handle(Received())
+    )
+    number = cluster.ask(Trainer("127.0.0.1", 1, 1, 2, "gloo", timeout_s=0.5))
+    cluster.run()
+    cluster.actors[STEWARD].handle(PeerUp("_.receiver"))
+    cluster.run()
+    assert cluster.answers[number].error is None
