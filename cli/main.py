@@ -3,31 +3,24 @@
 import argparse
 import re
 import sys
-from importlib import metadata
+from importlib import import_module
 
-from greenroom.cli import cache, evaluate, keygen, node, serve, topology
-from greenroom.cli.bench import command as bench
-from greenroom.cli.chat import command as chat
-from greenroom.cli.plan import command as plan
-from greenroom.cli.replay import command as replay
-from greenroom.cli.simulate import command as simulate
-from greenroom.cli.train_drafter import command as train_drafter
 from greenroom.spec.errors import SetupError
 
 # Each module has a docstring, `USAGE`, `add_arguments(parser)` and `run(arguments)`.
 COMMANDS = {
-    "serve": serve,
-    "plan": plan,
-    "node": node,
-    "keygen": keygen,
-    "topology": topology,
-    "chat": chat,
-    "replay": replay,
-    "bench": bench,
-    "simulate": simulate,
-    "eval": evaluate,
-    "cache": cache,
-    "train-drafter": train_drafter,
+    "serve": "serve",
+    "plan": "plan.command",
+    "node": "node",
+    "keygen": "keygen",
+    "topology": "topology",
+    "chat": "chat.command",
+    "replay": "replay.command",
+    "bench": "bench.command",
+    "simulate": "simulate.command",
+    "eval": "evaluate",
+    "cache": "cache",
+    "train-drafter": "train_drafter.command",
 }
 
 
@@ -35,9 +28,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         prog="greenroom", description="An LLM inference server.", allow_abbrev=False
     )
-    parser.add_argument("--version", action="version", version=metadata.version("greenroom"))
+    # A command imports only what it needs, so that a server starts sooner.
+    if not (names := COMMANDS.keys() & sys.argv[1:2]):
+        from importlib import metadata
+
+        parser.add_argument("--version", action="version", version=metadata.version("greenroom"))
+    modules = {name: import_module(f"greenroom.cli.{COMMANDS[name]}") for name in names or COMMANDS}
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, module in COMMANDS.items():
+    for name, module in modules.items():
         usage = f"%(prog)s {module.USAGE}"
         module.add_arguments(
             commands.add_parser(
@@ -49,7 +47,7 @@ def main() -> None:
         words = (re.sub(r"://.*", "://...", word) for word in unknown)
         parser.error(f"unrecognized arguments: {' '.join(words)}")
     try:
-        COMMANDS[arguments.command].run(arguments)
+        modules[arguments.command].run(arguments)
     except SetupError as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:

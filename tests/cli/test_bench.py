@@ -192,6 +192,7 @@ def test_against_the_real_server(bench, tiny):
 
 
 def test_other_commands_do_not_pay_for_the_imports():
-    code = "import sys, greenroom.cli.main; print(*sys.modules)"
+    every = "[__import__('greenroom.cli.' + module) for module in COMMANDS.values()]"
+    code = f"import sys; from greenroom.cli.main import COMMANDS; {every}; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-P", "-c", code], capture_output=True, text=True, check=True)
     assert not {"aiohttp", "numpy", "tqdm", "matplotlib", "tokenizers"} & set(loaded.stdout.split())
