@@ -7,6 +7,7 @@ from pathlib import Path
 
 from chaos_rig.cluster import ENGINES, Cluster
 
+_ORPHAN_S = 10
 _IDLE = {"state": "serving", "sequences": 0, "kv_usage": 0, "leases": 0}
 # The engines' own counts, since a router that forgot a sequence would not list it.
 _GAUGES = ("vllm:num_requests_running", "vllm:num_requests_waiting")
@@ -44,7 +45,11 @@ def after_stop(cluster: Cluster, temporary: Path, shared_before: set[Path], pati
                 problems.append(f"The launcher of {server.log.stem} exited with status {status}.")
         except subprocess.TimeoutExpired:
             problems.append(f"The launcher of {server.log.stem} did not stop within {patience_s} s.")
-        problems += [f"The process {process.pid} is left." for process in server.processes()]
+        # A worker's grammar trial ends itself once the worker is gone, but not before it has started up.
+        deadline = time.monotonic() + _ORPHAN_S
+        while (left := server.processes()) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        problems += [f"The process {process.as_dict(['pid', 'cmdline'])} is left." for process in left]
     files = [*temporary.iterdir(), *_abandoned(shared_memory_files() - shared_before)]
     return problems + [f"{path} is left." for path in files]
 

@@ -28,20 +28,21 @@ def browser():
         yield playwright.chromium.launch(executable_path=program, args=["--disable-background-networking"])
 
 
-@pytest.fixture(scope="module")
-def server(browser, tiny, tmp_path_factory):
-    flags = (
-        "--record",
-        "--kv-ram-size",
-        "16MB",
-        "--kv-cache-size",
-        "16MB",
-        "--chat-template",
-        THINKER.template,
-    )
-    with KeyedServer(tmp_path_factory.mktemp("console"), tiny, *flags) as running:
+def serving(folder, tiny):
+    sizes = ("--kv-ram-size", "16MB", "--kv-cache-size", "16MB")
+    with KeyedServer(folder, tiny, "--record", *sizes, "--chat-template", THINKER.template) as running:
         yield running
         assert "Traceback" not in running.log()
+
+
+@pytest.fixture(scope="module")
+def server(browser, tiny, tmp_path_factory):
+    yield from serving(tmp_path_factory.mktemp("console"), tiny)
+
+
+@pytest.fixture
+def unused_server(browser, tiny, tmp_path):
+    yield from serving(tmp_path, tiny)
 
 
 @pytest.fixture
@@ -161,13 +162,15 @@ def test_it_asks_for_a_key_and_shows_each_key_its_own(page, server):
     assert "A secret" not in page.content()
 
 
-def test_restarts_show_and_the_tiers_count_their_hits(page, server):
+def test_restarts_show_and_the_tiers_count_their_hits(unused_server, page):
+    server = unused_server  # a long stream of another test may have been held, and read back from the tier
     request = body(prompt=list(range(10, 75)), max_tokens=1)
     assert server.post("/v1/completions", request)[0] == 200
     visit(page, server)
     expect(page.locator(".stage path")).to_have_count(len(server.get("/console/state")[1]["links"]))
     assert page.locator(".actor").count() == len(server.actors())
     expect(page.locator("[data-tier=disk]")).to_contain_text("unused")
+    expect(page.locator("[data-tier=ram]")).to_contain_text(re.compile("holds [1-9]"))
     killing(server, "worker")()
     expect(page.locator("[data-host=engine][data-state=running]")).to_contain_text("1 restart")
     assert server.post("/v1/completions", request)[0] == 200
