@@ -7,7 +7,6 @@ from pathlib import Path
 
 from chaos_rig.cluster import ENGINES, Cluster
 
-_ORPHAN_S = 10
 _IDLE = {"state": "serving", "sequences": 0, "kv_usage": 0, "leases": 0}
 # The engines' own counts, since a router that forgot a sequence would not list it.
 _GAUGES = ("vllm:num_requests_running", "vllm:num_requests_waiting")
@@ -46,10 +45,10 @@ def after_stop(cluster: Cluster, temporary: Path, shared_before: set[Path], pati
         except subprocess.TimeoutExpired:
             problems.append(f"The launcher of {server.log.stem} did not stop within {patience_s} s.")
         # A worker's grammar trial ends itself once the worker is gone, but not before it has started up.
-        deadline = time.monotonic() + _ORPHAN_S
+        deadline = time.monotonic() + patience_s
         while (left := server.processes()) and time.monotonic() < deadline:
             time.sleep(0.05)
-        problems += [f"The process {process.as_dict(['pid', 'cmdline'])} is left." for process in left]
+        problems += [f"The process {process.pid} is left." for process in left]
     files = [*temporary.iterdir(), *_abandoned(shared_memory_files() - shared_before)]
     return problems + [f"{path} is left." for path in files]
 
