@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from greenroom.spec.options import MOST_DRAFT_TOKENS
+from support.files import write_whole
 from support.scripted_drafter import SCRIPT
 from support.server import Server
 from support.serving import answer
@@ -72,7 +73,8 @@ def accepted_by_position(server):
 def test_every_acceptance_length_gives_the_plain_answer(scripted, cases, right):
     server, script = scripted
     for name, (fields, plain, whole) in cases.items():
-        script.write_text(json.dumps({"answers": [choice["token_ids"] for choice in whole], "right": right}))
+        answers = [choice["token_ids"] for choice in whole]
+        write_whole(script, json.dumps({"answers": answers, "right": right}))
         before = accepted_by_position(server)
         assert ask(server, fields) == plain, name
         if name != "forcing grammar":
