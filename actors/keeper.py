@@ -42,6 +42,7 @@ class Keeper:
     ) -> None:
         """`on_change` follows changes of hosts' states. `on_failure` gets a group's hosts and the cause."""
         self.is_draining = False
+        self.pids: set[int] = set()  # of the hosts whose exit status is still to be taken
         self._topology = topology
         self._folder = folder
         self._listener = listener
@@ -102,10 +103,10 @@ class Keeper:
         except SetupError as error:
             for child in children:
                 if process := self._end(group, child):
-                    await process.wait()
+                    await self._wait(process)
             self._on_change()
             return Failure(f"Host {children[0].name} could not start", str(error), False)
-        exits = {asyncio.create_task(process.wait()): child for process, child in processes.items()}
+        exits = {asyncio.create_task(self._wait(process)): child for process, child in processes.items()}
         self._on_change()
         ended, _ = await asyncio.wait(exits, return_when=asyncio.FIRST_COMPLETED)
         culprit = exits[first := ended.pop()]
@@ -121,6 +122,11 @@ class Keeper:
             inbox_path(self._folder, child.name, child.incarnation).unlink(missing_ok=True)
         return Failure(problem, setup_error, had_started)
 
+    async def _wait(self, process: HostProcess) -> tuple[str, str]:
+        ending = await process.wait()
+        self.pids.discard(process.pid)
+        return ending
+
     def _end(self, group: Group, child: Child) -> HostProcess | None:
         child.kill("belongs to a failed group")
         self._links.disconnect(child.name)
@@ -133,5 +139,6 @@ class Keeper:
         child.unhealthy_s, child.frozen_s, child.killed_because = 0.0, 0.0, None
         listener = self._listener if any(each.kind == "gateway" for each in child.actors.values()) else None
         child.process = HostProcess(self._folder, child.name, child.incarnation, listener)
+        self.pids.add(child.process.pid)
         self._links.connect(child.name, child.incarnation)
         return child.process

@@ -11,6 +11,7 @@ from greenroom.actors.cluster import Cluster
 from greenroom.actors.groups import groups_on
 from greenroom.actors.keeper import Keeper
 from greenroom.actors.launches import Launches
+from greenroom.actors.orphans import Orphans
 from greenroom.actors.placer import PlacedHosts, Placer
 from greenroom.actors.shutdown import Shutdown
 from greenroom.spec.errors import SetupError
@@ -85,9 +86,10 @@ class Supervisor:
         return self._own_hosts() | placed | (self._cluster.hosts() if self._cluster else {})
 
     async def run(self) -> None:
-        """Returns once the node has stopped, with no host left. Raises if it could not go on."""
+        """Returns once the node has stopped, with no process left. Raises if it could not go on."""
         for number in (signal.SIGINT, signal.SIGTERM):
             self._loop.add_signal_handler(number, self._signalled)
+        orphans = Orphans()
         keepers = [asyncio.create_task(self._keeper.keep(group)) for group in self._groups]
         try:
             if self._placed:
@@ -100,12 +102,14 @@ class Supervisor:
                 )
                 for child in self._children.values():
                     child.tick(self._limits)
+                orphans.reap(self._keeper.pids)
         finally:
             self._stop()
             results = await asyncio.gather(*keepers, return_exceptions=True)
             if self._cluster:
                 await self._cluster.close()
             self._links.close()
+            await orphans.end()
         if error := next((result for result in results if isinstance(result, BaseException)), None):
             raise error
 

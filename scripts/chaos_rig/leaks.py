@@ -44,11 +44,7 @@ def after_stop(cluster: Cluster, temporary: Path, shared_before: set[Path], pati
                 problems.append(f"The launcher of {server.log.stem} exited with status {status}.")
         except subprocess.TimeoutExpired:
             problems.append(f"The launcher of {server.log.stem} did not stop within {patience_s} s.")
-        # A worker's grammar trial ends itself once the worker is gone, but not before it has started up.
-        deadline = time.monotonic() + patience_s
-        while (left := server.processes()) and time.monotonic() < deadline:
-            time.sleep(0.05)
-        problems += [f"The process {process.pid} is left." for process in left]
+        problems += [f"The process {process.pid} is left." for process in server.processes()]
     files = [*temporary.iterdir(), *_abandoned(shared_memory_files() - shared_before)]
     return problems + [f"{path} is left." for path in files]
 
@@ -58,12 +54,12 @@ def shared_memory_files() -> set[Path]:
 
 
 def _abandoned(files: set[Path]) -> set[Path]:
-    """One that a living process maps is another program's, made in the meantime."""
+    """One that a living process maps, or that has gone again, was made by another program meanwhile."""
     for maps in Path("/proc").glob("[0-9]*/maps") if files else ():
         with contextlib.suppress(OSError):
             mapped = maps.read_text(errors="replace")
             files = {path for path in files if str(path) not in mapped}
-    return files
+    return files & shared_memory_files()
 
 
 def tracebacks(cluster: Cluster) -> list[str]:

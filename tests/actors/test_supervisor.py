@@ -6,10 +6,12 @@ import shutil
 import tempfile
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import create_autospec
 
 import pytest
 
 from greenroom.actors import supervisor as supervision
+from greenroom.actors.orphans import Orphans
 from greenroom.spec.options import Deployment
 from greenroom.spec.topology import SUPERVISOR, ActorSpec, HostSpec, NodeSpec, Supervision, Topology
 from greenroom.transport.curve import write_link_key
@@ -65,6 +67,7 @@ class Process:
 def world(monkeypatch):
     world = World()
     monkeypatch.setattr("greenroom.actors.keeper.HostProcess", lambda *arguments: Process(world, *arguments))
+    monkeypatch.setattr(supervision, "Orphans", create_autospec(Orphans))  # or pytest would adopt them
     monkeypatch.setattr("greenroom.actors.cluster.model_mismatch", lambda *nodes: None)  # there are no models
     return world
 

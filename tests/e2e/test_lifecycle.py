@@ -1,5 +1,6 @@
 """How a server stops, and that it leaves nothing behind."""
 
+import contextlib
 import os
 import signal
 import time
@@ -9,6 +10,7 @@ import pytest
 
 from support.server import Server, wait_until
 from support.serving import answer, body, endless_stream, frozen, read_events, supervised
+from support.stalls import forgiving_stalls
 
 both_topologies = pytest.mark.parametrize("topology", ["default", "split"])
 
@@ -22,6 +24,11 @@ def has_ended(process):
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def child_running(parent, word):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return next((child for child in parent.children() if word in child.cmdline()), None)
 
 
 def assert_clean_exit(server, restarts=0):
@@ -82,7 +89,8 @@ def test_a_later_signal_stops_at_once(tiny, tmp_path):
 @both_topologies
 def test_the_drain_deadline_ends_a_stream_with_an_error(tiny, tmp_path, topology):
     flags = supervised(tmp_path, topology, drain_timeout_s=0.2, hang_timeout_s=1000)
-    with Server(tiny, *flags) as server, frozen(server.actor("worker")["pid"]):
+    env = forgiving_stalls(tmp_path)
+    with Server(tiny, *flags, env=env) as server, frozen(server.actor("worker")["pid"]):
         stream = server.open("/v1/completions", body(stream=True))
         server.process.terminate()
         assert "shut down" in read_events(stream)[-1]["error"]["message"]
@@ -99,6 +107,22 @@ def test_an_engine_that_dies_during_the_drain_comes_back_to_finish_its_stream(ti
             os.kill(worker, signal.SIGKILL)
         assert "".join(event["choices"][0]["text"] for event in read_events(stream)) == expected["text"]
         assert_clean_exit(server, restarts=1)
+
+
+def test_no_grammar_trial_outlives_the_server_or_stays_a_zombie(tiny):
+    def start_trial():
+        answer(server, structured_outputs={"regex": "a"}, ignore_eos=False)
+        worker = psutil.Process(server.actor("worker")["pid"])
+        return worker, child_running(worker, "greenroom.workers.grammar_compiler")
+
+    with Server(tiny) as server:
+        worker, trial = start_trial()
+        worker.kill()
+        wait_until(lambda: not trial.is_running())
+        worker, trial = start_trial()
+        with frozen(trial.pid):  # as one that is starting up, it cannot notice that its worker has gone
+            server.process.terminate()
+            assert_clean_exit(server, restarts=1)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -120,8 +144,8 @@ def test_killing_the_launcher_leaves_no_orphan_and_no_folder(tiny, topology):
 
 def test_killing_the_launcher_ends_a_host_that_froze_as_it_began(tiny):
     with Server(tiny, wait=False) as server:
-        wait_until(lambda: len(server.processes()) == 3)
-        with frozen(min(set(server.processes()) - {server.process.pid})):
+        launcher = psutil.Process(server.process.pid)
+        with frozen(wait_until(lambda: child_running(launcher, "greenroom.actors.host_main")).pid):
             server.process.kill()
             wait_until(lambda: server.processes() == run_folders(server) == [])
 
@@ -132,8 +156,7 @@ def test_the_next_server_removes_a_killed_ones_folder_but_not_a_living_ones(tiny
         [kept] = run_folders(living)
         with Server(tiny, env=shared) as doomed:
             [abandoned] = set(run_folders(living)) - {kept}
-            children = psutil.Process(doomed.process.pid).children()
-            [sweeper] = [child for child in children if "greenroom-sweeper" in child.cmdline()]
+            sweeper = child_running(psutil.Process(doomed.process.pid), "greenroom-sweeper")
             sweeper.kill()  # as when a whole container is killed
         assert abandoned.exists()
         with Server(tiny, env=shared):
