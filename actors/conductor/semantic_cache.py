@@ -10,9 +10,9 @@ from msgspec.structs import replace
 
 from greenroom.actors.conductor.embeddings import Vectors, cosines, embed_question
 from greenroom.actors.conductor.job import Job
-from greenroom.actors.conductor.shelf import Shelf
 from greenroom.spec import clock
 from greenroom.spec.conducting import SemanticCacheSpec
+from greenroom.spec.shelf import Shelf
 from greenroom.transport.messages import ChatPrompt, Delta, Generate, Progress, Usage, Wishes
 
 MOST_COMPARED = 2048  # of a context's newest entries, since streams wait meanwhile
@@ -92,7 +92,7 @@ class SemanticCache:
     def __init__(self, spec: SemanticCacheSpec) -> None:
         self._spec = spec
         self._capacity = int(spec.size_mb * 1e6)
-        self._shelf: Shelf[Entry] = Shelf(self._capacity, self._forget)
+        self._shelf: Shelf[bytes, Entry] = Shelf(most_bytes=self._capacity, on_drop=self._forget)
         self._contexts: dict[bytes, Context] = {}
 
     def covers(self, job: Job) -> bool:

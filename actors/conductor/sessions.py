@@ -7,7 +7,7 @@ from blake3 import blake3
 
 from greenroom.actors.conductor.conversation import BYTES_PER_TOKEN, Conversation
 from greenroom.actors.conductor.policy import Standing
-from greenroom.actors.conductor.shelf import Shelf
+from greenroom.spec.shelf import Shelf
 from greenroom.transport.messages import Generate
 
 MOST_REMEMBERED = 65536
@@ -52,7 +52,7 @@ class Sessions:
 
     def __init__(self, idle_s: float) -> None:
         self._idle_s = idle_s
-        self._trails: Shelf[Trail] = Shelf(MOST_REMEMBERED)
+        self._trails: Shelf[bytes, Trail] = Shelf(most_items=MOST_REMEMBERED)
 
     def standing(self, request: Generate, conversation: Conversation, now: float) -> Standing | None:
         tenant = request.scope.tenant

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from greenroom.actors.recorder.folder import Folder
-from greenroom.actors.recorder.shelf import Entry, Shelf
+from greenroom.actors.recorder.memory import Entry, Memory
 from greenroom.spec.options import Deployment
 from greenroom.spec.records import parse_record
 from greenroom.transport.actor import Actor, Runtime
@@ -20,7 +20,7 @@ _MOST_UNWRITTEN_BYTES = 32 << 20
 
 @dataclass(frozen=True)
 class Loaded:
-    shelf: Shelf
+    memory: Memory
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Recorder(Actor):
     def __init__(self, runtime: Runtime, deployment: Deployment) -> None:
         super().__init__(runtime)
         self._options = options = deployment.records
-        self._shelf = Shelf(options.count, options.memory_bytes)
+        self._memory = Memory(options.count, options.memory_bytes)
         self._largest = options.memory_bytes // _LARGEST_SHARE
         self._folder = Folder(Path(options.folder), options.folder_bytes) if options.folder else None
         self._unwritten_bytes = 0
@@ -54,13 +54,13 @@ class Recorder(Actor):
             case Written(keep, failure):
                 self._unwritten_bytes -= len(keep.line)
                 self._settle(keep, failure)
-            case Loaded(shelf):
-                self._shelf = shelf
+            case Loaded(memory):
+                self._memory = memory
                 self.ready()
 
     def _keep(self, keep: KeepRecord) -> None:
         # A gateway sends again what the recorder before this one did not answer, but may have written.
-        is_new = self._shelf.add(Entry.of(keep.line, self._largest))
+        is_new = self._memory.add(Entry.of(keep.line, self._largest))
         if not (is_new and self._folder):
             self.send(keep.gateway, RecordKept(keep.number))
         elif self._unwritten_bytes > _MOST_UNWRITTEN_BYTES:
@@ -77,25 +77,25 @@ class Recorder(Actor):
 
     def _find(self, ask: AskRecords) -> list[bytes]:
         if ask.id is None:
-            return [entry.summary for entry in self._shelf.newest(ask.tenant, ask.limit, ask.related_to)]
-        entry = self._shelf.get(ask.tenant, ask.id)
+            return [entry.summary for entry in self._memory.newest(ask.tenant, ask.limit, ask.related_to)]
+        entry = self._memory.get(ask.tenant, ask.id)
         return [entry.line] if entry else []
 
     def _load(self, folder: Folder) -> Loaded:
         options, skipped = self._options, 0
-        shelf = Shelf(options.count, options.memory_bytes)
+        memory = Memory(options.count, options.memory_bytes)
         try:
             for line in folder.lines_of_newest(options.memory_bytes):
                 try:
                     parse_record(line)
-                    shelf.add(Entry.of(line, self._largest))
+                    memory.add(Entry.of(line, self._largest))
                 except ValueError:
                     skipped += 1
         except OSError as error:
             log.warning("Could not read the earlier records. %s.", error)
         if skipped:
             log.warning("Skipped %d lines in %s that are not whole records.", skipped, options.folder)
-        return Loaded(shelf)
+        return Loaded(memory)
 
 
 def _write(folder: Folder, keep: KeepRecord) -> Written:

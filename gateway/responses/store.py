@@ -4,8 +4,7 @@ A response holds only its own turn, and names the one before it by id. So a conv
 in proportion to its length, and whatever leaves the store is freed.
 """
 
-from collections import OrderedDict
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import msgspec
 
@@ -13,6 +12,7 @@ from greenroom.gateway.bodies import MAX_BODY_BYTES
 from greenroom.gateway.errors import Json
 from greenroom.gateway.openai.requests import ChatMessage
 from greenroom.spec.errors import RequestError
+from greenroom.spec.shelf import Shelf
 
 MAX_STORED_BYTES = 256 << 20
 MAX_STORED_RESPONSES = 1 << 16
@@ -32,61 +32,29 @@ class _Stored:
         return len(self.response) + len(self.turn)
 
 
-@dataclass
-class _Shelf:
-    """One tenant's responses, least recently used first."""
-
-    responses: OrderedDict[str, _Stored] = field(default_factory=OrderedDict)
-    size: int = 0
-
-    def find(self, id: str, param: str) -> _Stored:
-        if stored := self.responses.get(id):
-            return stored
-        raise RequestError(f"`{param}` names no stored response: {id!r:.200}.", param, 404)
-
-    def use(self, id: str | None) -> list[_Stored]:
-        """A response and those before it. They then count as newer than it, so it is evicted first."""
-        chain = []
-        while id and (stored := self.responses.get(id)):
-            self.responses.move_to_end(id)
-            chain.append(stored)
-            id = stored.previous_id
-        return chain[::-1]
-
-
 class ResponseStore:
+    """The least recently used go first, and a response before those that it follows."""
+
     def __init__(self, max_bytes: int = MAX_STORED_BYTES, max_responses: int = MAX_STORED_RESPONSES) -> None:
-        self._max_bytes = max_bytes
-        self._max_responses = max_responses
-        self._shelves: dict[str, _Shelf] = {}  # by tenant
-        self._size = 0
-        self._count = 0
+        self._shelf: Shelf[str, _Stored] = Shelf(most_bytes=max_bytes, most_items=max_responses)
 
     def put(self, tenant: str, response: Json, turn: list[ChatMessage]) -> None:
         stored = _Stored(msgspec.json.encode(response), msgspec.json.encode(turn), response[_PREVIOUS])
-        shelf = self._shelf(tenant)
-        shelf.responses[response["id"]] = stored
-        shelf.use(response["id"])
-        self._account(shelf, stored, +1)
-        # The tenant that holds the most gives way, so none can be pushed below an equal share.
-        while self._size > self._max_bytes:
-            self._evict(max(self._shelves.values(), key=lambda each: each.size))
-        while self._count > self._max_responses:
-            self._evict(max(self._shelves.values(), key=lambda each: len(each.responses)))
+        earlier = self._lineage(tenant, stored.previous_id)
+        self._shelf.put(tenant, response["id"], stored, stored.size, needs=earlier)
 
     def get(self, tenant: str, id: str) -> bytes:
-        return self._shelf(tenant).find(id, "response_id").response
+        return self._find(tenant, id, "response_id").response
 
     def delete(self, tenant: str, id: str) -> None:
-        shelf = self._shelf(tenant)
-        self._account(shelf, shelf.find(id, "response_id"), -1)
-        del shelf.responses[id]
+        self._find(tenant, id, "response_id")
+        self._shelf.drop(tenant, id)
 
     def conversation(self, tenant: str, id: str) -> list[ChatMessage]:
         """Every turn up to the end of this response."""
-        shelf = self._shelf(tenant)
-        shelf.find(id, _PREVIOUS)
-        chain = shelf.use(id)
+        self._find(tenant, id, _PREVIOUS)
+        self._shelf.renew(tenant, lineage := self._lineage(tenant, id))
+        chain = list(reversed(lineage.values()))
         if lost := chain[0].previous_id:
             raise RequestError(f"`{_PREVIOUS}` follows {lost!r}, which is no longer stored.", _PREVIOUS, 404)
         if sum(len(stored.turn) for stored in chain) > MAX_BODY_BYTES:
@@ -95,13 +63,15 @@ class ResponseStore:
         turns = (msgspec.json.decode(stored.turn, type=list[ChatMessage]) for stored in chain)
         return [message for turn in turns for message in turn]
 
-    def _shelf(self, tenant: str) -> _Shelf:
-        return self._shelves.setdefault(tenant, _Shelf())
+    def _find(self, tenant: str, id: str, param: str) -> _Stored:
+        if stored := self._shelf.get(tenant, id):
+            return stored
+        raise RequestError(f"`{param}` names no stored response: {id!r:.200}.", param, 404)
 
-    def _evict(self, shelf: _Shelf) -> None:
-        self._account(shelf, shelf.responses.popitem(last=False)[1], -1)
-
-    def _account(self, shelf: _Shelf, stored: _Stored, sign: int) -> None:
-        shelf.size += sign * stored.size
-        self._size += sign * stored.size
-        self._count += sign
+    def _lineage(self, tenant: str, id: str | None) -> dict[str, _Stored]:
+        """By id: a response, and then those before it, as far back as they are stored."""
+        found = {}
+        while id and (stored := self._shelf.get(tenant, id)):
+            found[id] = stored
+            id = stored.previous_id
+        return found

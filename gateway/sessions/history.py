@@ -1,8 +1,9 @@
 """What is remembered of earlier prompts, so that a later request can be compared with one."""
 
-from collections import OrderedDict, defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
+
+from greenroom.spec.shelf import Shelf
 
 MAX_HISTORY_BYTES = 64 << 20
 _ENTRY_BYTES = 1024  # at least what an entry takes besides its fingerprint, with the longest key
@@ -23,41 +24,18 @@ class Remembered:
         return _ENTRY_BYTES + len(self.fingerprint)
 
 
-@dataclass
-class _Shelf:
-    """One tenant's prompts, least recently used first."""
-
-    prompts: OrderedDict[Label, Remembered] = field(default_factory=OrderedDict)
-    size: int = 0
-
-
 class PromptHistory:
+    """The least recently used go first."""
+
     def __init__(self, max_bytes: int = MAX_HISTORY_BYTES) -> None:
-        self._max_bytes = max_bytes
-        self._shelves: dict[str, _Shelf] = defaultdict(_Shelf)  # by tenant
-        self._size = 0
+        self._shelf: Shelf[Label, Remembered] = Shelf(most_bytes=max_bytes)
 
     def find(self, tenant: str, label: Label) -> Remembered | None:
-        prompts = self._shelves[tenant].prompts
-        if found := prompts.get(label):
-            prompts.move_to_end(label)
-        return found
+        self._shelf.renew(tenant, [label])
+        return self._shelf.get(tenant, label)
 
     def put(self, tenant: str, label: Label, prompt: Remembered) -> None:
-        shelf = self._shelves[tenant]
-        self._drop(shelf, label)
-        shelf.prompts[label] = prompt
-        shelf.size += prompt.size
-        self._size += prompt.size
-        # The tenant that holds the most gives way, so none can be pushed below an equal share.
-        while self._size > self._max_bytes:
-            fullest = max(self._shelves.values(), key=lambda each: each.size)
-            self._drop(fullest, next(iter(fullest.prompts)))
+        self._shelf.put(tenant, label, prompt, prompt.size)
 
     def forget(self, tenant: str, label: Label) -> None:
-        self._drop(self._shelves[tenant], label)
-
-    def _drop(self, shelf: _Shelf, label: Label) -> None:
-        if prompt := shelf.prompts.pop(label, None):
-            shelf.size -= prompt.size
-            self._size -= prompt.size
+        self._shelf.drop(tenant, label)

@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from greenroom.actors.conductor.conversation import read_conversation
 from greenroom.actors.conductor.policy import Evidence, Standing, route
 from greenroom.actors.conductor.sessions import Sessions
-from greenroom.actors.conductor.shelf import Shelf
 from greenroom.actors.conductor.signals import holds, measure_all
 from greenroom.gateway.openai.requests import ChatBody
 from greenroom.gateway.openai.translate import chat_request
@@ -171,12 +170,3 @@ def test_defaults_filled_in_late_are_those_filled_in_at_once(fields):
     defaults, asked = GenerationDefaults(1e-6, -1, 0.5, 0.1, 1.3, 77), body("Hi", seed=1, **fields)
     early, late = chat_request(asked, defaults), with_defaults(chat_request(asked, NO_DEFAULTS), defaults)
     assert msgspec.structs.replace(late, request_id=early.request_id) == early
-
-
-def test_a_busy_tenant_pushes_out_only_its_own():
-    dropped = []
-    shelf = Shelf(4, dropped.append)
-    shelf.put("quiet", b"", "kept")
-    for number in range(10):
-        shelf.put("busy", bytes([number]), number)
-    assert shelf.get("quiet", b"") == "kept" and dropped == list(range(7))

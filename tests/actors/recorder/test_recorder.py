@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from greenroom.actors.recorder.actor import Recorder
 from greenroom.actors.recorder.folder import Folder
-from greenroom.actors.recorder.shelf import Entry, Shelf
+from greenroom.actors.recorder.memory import Entry, Memory
 from greenroom.spec.options import RecordOptions
 from greenroom.spec.records import Answer, RequestRecord, parse_record, record_lines
 from greenroom.transport.messages import AskRecords, KeepRecord, RecordKept
@@ -69,15 +69,15 @@ class Rig:
 
 
 @given(st.lists(st.tuples(st.sampled_from("abc"), st.integers(0, 3000)), max_size=40), st.integers(1, 12))
-def test_the_shelf_keeps_its_bounds_and_each_tenants_newest(added, most):
-    shelf, numbers = Shelf(most, 8000), {tenant: [] for tenant in "abc"}
+def test_the_memory_keeps_its_bounds_and_each_tenants_newest(added, most):
+    memory, numbers = Memory(most, 8000), {tenant: [] for tenant in "abc"}
     for number, (tenant, size) in enumerate(added):
-        assert shelf.add(Entry.of(line(number, tenant, size), 2000))
+        assert memory.add(Entry.of(line(number, tenant, size), 2000))
         numbers[tenant].insert(0, number)
-        held = shelf.newest(None, 100)
+        held = memory.newest(None, 100)
         assert 1 <= len(held) <= most and sum(entry.size for entry in held) <= 8000
         for name, own in numbers.items():
-            kept = [entry.began for entry in shelf.newest(name, 100)]
+            kept = [entry.began for entry in memory.newest(name, 100)]
             assert kept == own[: len(kept)]
 
 
