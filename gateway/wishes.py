@@ -2,11 +2,11 @@
 
 from msgspec.structs import replace
 
+from greenroom.gateway.openai.translate import settled_sampling
 from greenroom.gateway.route import Call
 from greenroom.gateway.sessions.fields import session_of
 from greenroom.spec.checkpoint import GenerationDefaults
 from greenroom.spec.records import REPLAY_PREFIX
-from greenroom.spec.sampling import GREEDY_BELOW
 from greenroom.transport.messages import LEFT_OUT, Generate, Wishes
 
 NO_DEFAULTS = GenerationDefaults(**dict.fromkeys(GenerationDefaults.__struct_fields__, LEFT_OUT))
@@ -14,13 +14,7 @@ NO_DEFAULTS = GenerationDefaults(**dict.fromkeys(GenerationDefaults.__struct_fie
 
 def with_defaults(request: Generate, defaults: GenerationDefaults) -> Generate:
     """Fills in what was left out of a request that was made with NO_DEFAULTS."""
-    usual = {
-        "temperature": 0.0 if defaults.temperature < GREEDY_BELOW else defaults.temperature,
-        "top_k": max(0, defaults.top_k),
-        "top_p": defaults.top_p,
-        "min_p": defaults.min_p,
-        "repetition_penalty": defaults.repetition_penalty,
-    }
+    usual = settled_sampling(defaults)
     missing = {name: value for name, value in usual.items() if getattr(request.sampling, name) == LEFT_OUT}
     most = defaults.max_new_tokens if request.default_max_tokens == LEFT_OUT else request.default_max_tokens
     return replace(request, sampling=replace(request.sampling, **missing), default_max_tokens=most)

@@ -1,7 +1,7 @@
 """From an OpenAI request body to the internal request."""
 
 import secrets
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from greenroom.gateway.openai.chat_prompt import chat_prompt
 from greenroom.gateway.openai.constraints import constraint_of
@@ -22,6 +22,7 @@ from greenroom.transport.messages import (
 
 COMPLETION_MAX_TOKENS = 16  # OpenAI's default for /v1/completions
 MAX_BIASES = 1 << 18  # in all, since every sequence is sent its own copy
+_WITH_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 Number = TypeVar("Number", int, float)
 
 
@@ -59,17 +60,19 @@ def _given_or(value: Number | None, default: Number) -> Number:
     return default if value is None else value
 
 
+def settled_sampling(defaults: GenerationDefaults, body: SamplingBody | None = None) -> dict[str, Any]:
+    """The fields for which a model has defaults, in the form that the sampler takes."""
+    fields = {name: _given_or(getattr(body, name, None), getattr(defaults, name)) for name in _WITH_DEFAULTS}
+    temperature = 0.0 if fields["temperature"] < GREEDY_BELOW else fields["temperature"]
+    return fields | {"temperature": temperature, "top_k": max(0, fields["top_k"])}
+
+
 def _sampling(
     body: SamplingBody, defaults: GenerationDefaults, logprobs: int | None, of_prompt: int | None
 ) -> SamplingParams:
-    temperature = _given_or(body.temperature, defaults.temperature)
     return SamplingParams(
         seed=_given_or(body.seed, secrets.randbits(64)) % 2**64,
-        temperature=0.0 if temperature < GREEDY_BELOW else temperature,
-        top_k=max(0, _given_or(body.top_k, defaults.top_k)),
-        top_p=_given_or(body.top_p, defaults.top_p),
-        min_p=_given_or(body.min_p, defaults.min_p),
-        repetition_penalty=_given_or(body.repetition_penalty, defaults.repetition_penalty),
+        **settled_sampling(defaults, body),
         presence_penalty=body.presence_penalty,
         frequency_penalty=body.frequency_penalty,
         logit_bias=tuple(body.logit_bias.items()),
