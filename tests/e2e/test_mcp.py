@@ -35,10 +35,12 @@ tools = ["add", "wait", "fail", "whoami"]
 env_from = {{ CALC_TOKEN = "TEST_TOKEN" }}
 tenants = ["own"]
 max_calls_per_response = 4
+connect_timeout_s = 120
 
 [mcp.web]
 url = "http://127.0.0.1:{port}/mcp"
 tools = ["add"]
+connect_timeout_s = 120
 
 [mcp.down]
 url = "http://127.0.0.1:{closed}/mcp"
@@ -57,10 +59,9 @@ def server(tiny, folder):
         '[tenants.own]\nkeys = "unused"\n[tenants.other]\nkeys = "other"\nshare = 1e-9\n'
     )
     keys.chmod(0o600)
-    with mcp_server.over_http(folder) as port, socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))
+    with mcp_server.over_http(folder) as port, mcp_server.reserved_port() as closed:
         command = json.dumps([sys.executable, mcp_server.__file__, str(folder)])
-        topology = TOPOLOGY.format(command=command, port=port, closed=closed.getsockname()[1])
+        topology = TOPOLOGY.format(command=command, port=port, closed=closed)
         (folder / "topology.toml").write_text(topology)
         flags = ["--topology", folder / "topology.toml", "--api-key-file", keys, "--threads", 1]
         flags += ["--served-model-name", "tiny", "--chat-template", FAMILIES["hermes"].template]

@@ -66,6 +66,15 @@ def make_server(folder):
 
 
 @contextlib.contextmanager
+def reserved_port():
+    """It refuses connections, except while `over_http` serves on it. No other test is given it."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
+
+
+@contextlib.contextmanager
 def over_http(folder, port=0):
     """Yields the port, on loopback."""
     with socket.create_server(("127.0.0.1", port)) as listener:

@@ -14,6 +14,8 @@ def result_of(method, params):
         info = {"name": "rude", "version": "1"}
         return {"protocolVersion": "2025-06-18", "capabilities": {"tools": {}}, "serverInfo": info}
     if method == "tools/list":  # a page for each
+        if os.access(os.environ.get("BROKEN_WHILE", ""), os.F_OK):
+            sys.exit(1)
         page = int(params.get("cursor", 0))
         more = {"nextCursor": str(page + 1)} if page + 1 < len(TOOLS) else {}
         return {"tools": [{"name": TOOLS[page], "inputSchema": {"type": "object"}}]} | more

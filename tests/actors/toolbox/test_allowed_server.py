@@ -13,6 +13,7 @@ import pytest
 
 from greenroom.actors.toolbox import connection, leash, transports
 from greenroom.actors.toolbox.server import AllowedServer
+from greenroom.spec import clock
 from greenroom.spec.mcp_servers import McpServer
 from greenroom.transport.messages import (
     CONNECTION_CLOSED,
@@ -32,7 +33,13 @@ SECRET = "hunter2-hunter2"
 @pytest.fixture(autouse=True)
 def environment(monkeypatch):
     monkeypatch.setenv("RUDE_TOKEN", SECRET)
-    monkeypatch.setattr(connection, "_PAUSE_S", 0)
+    monkeypatch.setattr(connection, "_FIRST_PAUSE_S", 0)
+
+
+@pytest.fixture
+def port():
+    with mcp_server.reserved_port() as port:
+        yield port
 
 
 def rude(**keys):
@@ -95,6 +102,27 @@ async def test_a_server_that_dies_fails_its_call_and_is_started_again(caplog):
     assert (await listing(server)).error is None
 
 
+async def test_a_server_that_dies_on_every_listing_is_started_ever_less_often(monkeypatch, tmp_path, caplog):
+    async def is_started_at(time):
+        nonlocal now
+        now = time
+        caplog.clear()
+        assert (await listing(server)).error
+        return caplog.text.count("Connected to")
+
+    caplog.set_level(logging.INFO, "greenroom")
+    monkeypatch.setattr(connection, "_FIRST_PAUSE_S", 1)
+    (broken := tmp_path / "broken").touch()
+    server, now = rude(env={"BROKEN_WHILE": str(broken)}), 0
+    with clock.simulated(lambda: now):
+        assert [await is_started_at(time) for time in (0, 0.9, 1, 2.9, 3)] == [1, 0, 1, 0, 1]
+        broken.unlink()
+        now = 7
+        assert (await listing(server)).error is None
+        broken.touch()  # one that has answered is replaced at once, and the pauses begin anew
+        assert [await is_started_at(time) for time in (7, 7.9, 8)] == [1, 0, 1]
+
+
 async def test_a_call_waits_for_a_slot_which_a_cancelled_call_frees():
     server = rude(max_concurrent_calls=1, shared=True)
     await listing(server)
@@ -139,21 +167,20 @@ async def test_a_program_that_is_no_mcp_server_gives_an_error(program):
     assert (await listing(server)).error == "The MCP server cannot be reached."
 
 
-async def test_an_http_server_is_sent_its_token_and_is_found_again_after_it_was_down(tmp_path):
-    with mcp_server.over_http(tmp_path) as port:
+async def test_an_http_server_is_sent_its_token_and_is_found_again_after_it_was_down(tmp_path, port):
+    with mcp_server.over_http(tmp_path, port):
         spec = McpServer(("whoami",), url=f"http://127.0.0.1:{port}/mcp", token_from="RUDE_TOKEN")
         server = AllowedServer("web", spec)
         assert json.loads((await call(server, "whoami")).text)["auth"] == "Bearer [secret]"
     assert (await listing(server)).error == "The MCP server cannot be reached."
     with mcp_server.over_http(tmp_path, port):
-        await asyncio.sleep(0.01)
         assert not (await call(server, "whoami")).is_error
 
 
-async def test_a_call_runs_once_after_an_http_server_forgot_its_session(tmp_path, monkeypatch, caplog):
+async def test_a_call_runs_once_after_an_http_server_forgot_its_session(tmp_path, port, monkeypatch, caplog):
     """Only the older protocol has sessions."""
     monkeypatch.setattr(transports, "Client", partial(transports.Client, mode="legacy"))
-    with mcp_server.over_http(tmp_path) as port:
+    with mcp_server.over_http(tmp_path, port):
         server = AllowedServer("web", McpServer(("add",), url=f"http://127.0.0.1:{port}/mcp"))
         assert (await call(server, "add", {"a": 1, "b": 1})).text == "2"
     with mcp_server.over_http(tmp_path, port):
