@@ -11,7 +11,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from support.chat_models import THINKER, tool
 from support.records import ADMIN, OTHER, OWN, KeyedServer
-from support.server import PATIENCE_S, Server
+from support.server import PATIENCE_S, Server, wait_until
 from support.serving import body, killing
 
 STATIC = Path(__file__).parents[2] / "gateway/console/static"
@@ -98,10 +98,12 @@ def test_hostile_text_stays_text_from_the_chat_to_the_replay(page, server):
     expect(answer.locator("> .text")).to_have_text(f"{HOSTILE}!")
     expect(page.locator(".message.user")).to_have_text(HOSTILE)
     answer.get_by_role("link", name="Timeline").press("Enter")
+    page.wait_for_url(re.compile("#request="))
     record = server.record(page.url.partition("#request=")[2])
     expect(answer.locator("footer")).to_contain_text(f"{record['completion_tokens']} tokens")
     expect(answer.locator("footer")).to_contain_text(f"weights {record['remarks']['weight_version']}")
     expect(page.locator("#timeline")).to_be_focused()
+    expect(page.locator("#timeline")).not_to_have_attribute("aria-busy", "true")  # the link draws it anew
     expect(page.locator("#timeline .label")).to_contain_text(["encode", "queue", "prefill", "decode"])
     expect(page.locator("#timeline dd.text")).to_have_text([HOSTILE, f"{HOSTILE}!"])
     expect(page.locator("#requests [aria-current] .preview")).to_have_text(HOSTILE)
@@ -110,6 +112,7 @@ def test_hostile_text_stays_text_from_the_chat_to_the_replay(page, server):
     assert page.locator("main img, main script, main a:not([href^='#request='])").count() == 0
 
     page.set_viewport_size({"width": 360, "height": 700})
+    wait_until(lambda: page.evaluate("innerWidth") == 360)
     assert page.evaluate("document.documentElement.scrollWidth") == 360
     assert "/console/" not in server.log() and "/records/search" not in server.log()
 
@@ -160,6 +163,17 @@ def test_it_asks_for_a_key_and_shows_each_key_its_own(page, server):
     expect(page.locator("#timeline")).to_contain_text("no such record")
     expect(page.locator("#requests-note")).to_have_text("No request has ended yet.")
     assert "A secret" not in page.content()
+
+
+def test_polling_outlives_a_state_that_cannot_be_drawn(page, server):
+    state = server.get("/console/state")[1]
+    page.expects = "Cannot read properties of null"
+    page.route("**/console/state", lambda route: route.fulfill(json=state))
+    visit(page, server)
+    actors, state["actors"] = state["actors"], None
+    expect(page.locator("#status")).to_contain_text("could not be shown")
+    state["actors"] = actors
+    expect(page.locator("#status")).to_have_text("Serving")
 
 
 def test_restarts_show_and_the_tiers_count_their_hits(unused_server, page):

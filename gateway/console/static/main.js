@@ -64,7 +64,6 @@ async function poll() {
     return false;
   }
   isConnected = true;
-  showStatus(...health(latest));
   if (latest.metrics) {
     const names = Object.keys(latest.metrics);
     setOptions(byId("scope"), [["", "all models"], ...names.map((name) => [name, name])]);
@@ -73,8 +72,17 @@ async function poll() {
   }
   drawFigures();
   drawGraph(latest);
+  showStatus(...health(latest));
   noteRecording(latest.is_recording);
   await pollRequests(latest.is_recording, signal);
+  return true;
+}
+
+/** The next state may well be one that can be drawn. */
+function survive(error) {
+  reportError(error);
+  isConnected = false;
+  showStatus("The server's state could not be shown. Trying again.", "bad");
   return true;
 }
 
@@ -102,6 +110,6 @@ document.addEventListener("visibilitychange", () => wake());
 
 for (;;) {
   const woken = new Promise((resolve) => (wake = resolve));
-  if (!document.hidden && (await poll())) setTimeout(wake, POLL_MS);
+  if (!document.hidden && (await poll().catch(survive))) setTimeout(wake, POLL_MS);
   await woken;
 }

@@ -26,7 +26,7 @@ export function clearRequests() {
   epoch += 1;
   choices += 1;
   fill(list);
-  fill(byId("timeline"));
+  fill(byId("timeline")).ariaBusy = null;
 }
 
 function markSelected() {
@@ -47,6 +47,7 @@ export async function select(id) {
   const choice = (choices += 1);
   selected = id;
   markSelected();
+  byId("timeline").ariaBusy = "true";
   try {
     const found = await load(id);
     if (choice !== choices) return;
@@ -54,6 +55,8 @@ export async function select(id) {
     else note("This key has no such record. Newer records replace the oldest.");
   } catch (error) {
     if (choice === choices) note(explain(error));
+  } finally {
+    if (choice === choices) byId("timeline").ariaBusy = null;
   }
 }
 
