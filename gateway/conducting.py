@@ -73,7 +73,7 @@ class ConductorLink:
                 "generate",
                 NO_DEFAULTS,
                 partial(self._forward, name),
-                metrics.of_model(name, prefix_caching=False),
+                metrics.of_model(name, is_virtual=True),
                 refusal=_DOWN,
                 is_virtual=True,
             )

@@ -1,7 +1,7 @@
 """Prometheus metrics, under the names that vLLM's dashboards and autoscalers read."""
 
 from collections.abc import Iterable
-from functools import partial
+from functools import cached_property, partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from prometheus_client.core import Metric
@@ -13,6 +13,8 @@ _SECONDS = [
     0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.15, 0.25, 0.5, 0.75, 1, 2.5, 5, 10, 20, 40, 80, 160, 640
 ]  # fmt: skip
 _LABEL = ["model_name"]
+# A virtual model's calls count under the models that it calls, so its own requests are kept apart.
+SERVED_PREFIX, VIRTUAL_PREFIX = "vllm:", "greenroom:virtual_"
 NO_ENGINE = EngineStats(0, 0, 0.0)
 # By the field of EngineStats that each one adds up.
 _ENGINE_COUNTERS = {
@@ -51,10 +53,9 @@ _TIER_COUNTERS = {
     "errors": "Reads and writes that failed.",
 }
 _TIER_HISTOGRAMS = {"read_s": ("read", "Time of a read."), "write_s": ("write", "Time of a write.")}
-_COUNTERS = {
-    "prompt_tokens": ("vllm:prompt_tokens", "Prompt tokens, cached ones included."),
-    "generation_tokens": ("vllm:generation_tokens", "Generated tokens."),
-    "rejected": ("greenroom:requests_rejected", "Requests refused with 429."),
+_REQUEST_COUNTERS = {
+    "prompt_tokens": ("prompt_tokens", "Prompt tokens, cached ones included."),
+    "generation_tokens": ("generation_tokens", "Generated tokens."),
 }
 _ENGINE_GAUGES = {
     "num_running": ("vllm:num_requests_running", "Sequences in the batch."),
@@ -62,14 +63,31 @@ _ENGINE_GAUGES = {
     "kv_usage": ("vllm:kv_cache_usage_perc", "Share of KV blocks in use, from 0 to 1."),
 }
 _TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
-_HISTOGRAMS = {
-    "first_token": ("vllm:time_to_first_token_seconds", "From arrival to the first token.", _SECONDS),
-    "inter_token": ("vllm:inter_token_latency_seconds", "Between a sequence's outputs.", _SECONDS),
-    "end_to_end": ("vllm:e2e_request_latency_seconds", "From arrival to the last token.", _SECONDS),
-    "queue_time": ("vllm:request_queue_time_seconds", "Waiting for a place in the batch.", _SECONDS),
-    "prompt_length": ("vllm:request_prompt_tokens", "Tokens in a prompt.", _TOKENS),
-    "answer_length": ("vllm:request_generation_tokens", "Tokens in an answer.", _TOKENS),
+_REQUEST_HISTOGRAMS = {
+    "first_token": ("time_to_first_token_seconds", "From arrival to the first token.", _SECONDS),
+    "inter_token": ("inter_token_latency_seconds", "Between a sequence's outputs.", _SECONDS),
+    "end_to_end": ("e2e_request_latency_seconds", "From arrival to the last token.", _SECONDS),
+    "queue_time": ("request_queue_time_seconds", "Waiting for a place in the batch.", _SECONDS),
+    "prompt_length": ("request_prompt_tokens", "Tokens in a prompt.", _TOKENS),
+    "answer_length": ("request_generation_tokens", "Tokens in an answer.", _TOKENS),
 }
+
+
+class RequestFamilies:
+    """What a gateway counts of requests and their answers."""
+
+    def __init__(self, prefix: str, registry: CollectorRegistry) -> None:
+        self.counters = {
+            key: Counter(prefix + name, meaning, _LABEL, registry=registry)
+            for key, (name, meaning) in _REQUEST_COUNTERS.items()
+        }
+        self.histograms = {
+            key: Histogram(prefix + name, meaning, _LABEL, registry=registry, buckets=buckets)
+            for key, (name, meaning, buckets) in _REQUEST_HISTOGRAMS.items()
+        }
+        self.success = Counter(
+            f"{prefix}request_success", "Finished sequences.", [*_LABEL, "finished_reason"], registry=registry
+        )
 
 
 class Metrics:
@@ -77,22 +95,19 @@ class Metrics:
 
     def __init__(self, hears_engines: bool = True) -> None:
         registry = self.registry = CollectorRegistry()
-        self.counters = {
+        self.served = RequestFamilies(SERVED_PREFIX, registry)
+        self.rejected = Counter(
+            "greenroom:requests_rejected", "Requests refused with 429.", _LABEL, registry=registry
+        )
+        self.engine_counters = {
             key: Counter(name, meaning, _LABEL, registry=registry)
-            for key, (name, meaning) in (_COUNTERS | _ENGINE_COUNTERS).items()
+            for key, (name, meaning) in _ENGINE_COUNTERS.items()
         }
         self.gauges = {
             key: Gauge(name, meaning, _LABEL, registry=registry)
             for key, (name, meaning) in _ENGINE_GAUGES.items()
             if hears_engines
         }
-        self.histograms = {
-            key: Histogram(name, meaning, _LABEL, registry=registry, buckets=buckets)
-            for key, (name, meaning, buckets) in _HISTOGRAMS.items()
-        }
-        self.success = Counter(
-            "vllm:request_success", "Finished sequences.", [*_LABEL, "finished_reason"], registry=registry
-        )
         self.verdicts = VerdictCounts()
         registry.register(self.verdicts)
         by_tier, prefix = [*_LABEL, "tier"], "greenroom:kv_tier"
@@ -111,18 +126,26 @@ class Metrics:
             "vllm:cache_config_info", "The KV cache's settings.", settings, registry=registry
         )
 
-    def of_model(self, name: str, prefix_caching: bool) -> "ModelMetrics":
-        return ModelMetrics(self, name, prefix_caching)
+    @cached_property
+    def virtual(self) -> RequestFamilies:
+        return RequestFamilies(VIRTUAL_PREFIX, self.registry)
+
+    def of_model(self, name: str, prefix_caching: bool = False, is_virtual: bool = False) -> "ModelMetrics":
+        return ModelMetrics(self, name, prefix_caching, is_virtual)
 
     def collect(self) -> Iterable[Metric]:
         return self.registry.collect()
 
 
 class ModelMetrics:
-    def __init__(self, families: Metrics, name: str, prefix_caching: bool) -> None:
-        self.counters = {key: family.labels(name) for key, family in families.counters.items()}
-        self.histograms = {key: family.labels(name) for key, family in families.histograms.items()}
-        self.finished = {why: families.success.labels(name, why) for why in ("stop", "length", "abort")}
+    def __init__(self, families: Metrics, name: str, prefix_caching: bool, is_virtual: bool) -> None:
+        """A virtual model has no engine, and so none of an engine's series."""
+        requests = families.virtual if is_virtual else families.served
+        of_engines = {} if is_virtual else families.engine_counters
+        counters = requests.counters | of_engines | {"rejected": families.rejected}
+        self.counters = {key: family.labels(name) for key, family in counters.items()}
+        self.histograms = {key: family.labels(name) for key, family in requests.histograms.items()}
+        self.finished = {why: requests.success.labels(name, why) for why in ("stop", "length", "abort")}
         self._name = name
         self._families = families
         self._prefix_caching = prefix_caching
@@ -130,7 +153,7 @@ class ModelMetrics:
         self._cache_config = families.cache_config
         self._settings: tuple[object, ...] = ()
         self._tier_bytes: dict[str, dict[str, int]] = {}  # by tier, then by offloader
-        for field, family in families.gauges.items():
+        for field, family in () if is_virtual else families.gauges.items():
             family.labels(name).set_function(partial(self._read_stat, field))
 
     def set_cache(self, cache: CacheInfo | None) -> None:

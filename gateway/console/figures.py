@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from prometheus_client.core import Metric
 
 from greenroom.gateway.errors import Json
+from greenroom.gateway.metrics import SERVED_PREFIX, VIRTUAL_PREFIX
 
 # By the name of a sample.
 _VALUES = {
@@ -27,11 +28,17 @@ _OF_TIERS = {
 _HISTOGRAMS = {"vllm:time_to_first_token_seconds": "ttft", "vllm:inter_token_latency_seconds": "itl"}
 
 
+def _as_served(name: str) -> str:
+    return name.replace(VIRTUAL_PREFIX, SERVED_PREFIX)
+
+
 def figures(families: Iterable[Metric]) -> dict[str, Json]:
     """By model. A histogram has its sum, its count, and the cumulative count under each finite bound."""
     models: dict[str, Json] = defaultdict(lambda: {"tiers": {}})
     for family in families:
-        for name, labels, value, *_ in family.samples:
+        plot = _HISTOGRAMS.get(_as_served(family.name))
+        for sample in family.samples:
+            name, labels, value = _as_served(sample.name), sample.labels, sample.value
             if "model_name" not in labels:
                 continue
             model = models[labels["model_name"]]
@@ -41,8 +48,8 @@ def figures(families: Iterable[Metric]) -> dict[str, Json]:
                 model["tiers"].setdefault(labels["tier"], {})[_OF_TIERS[name]] = value
             elif name == "vllm:cache_config_info":
                 model["kv_tokens"] = int(labels["num_gpu_blocks"]) * int(labels["block_size"])
-            elif family.name in _HISTOGRAMS:
-                histogram = model.setdefault(_HISTOGRAMS[family.name], {"buckets": []})
+            elif plot:
+                histogram = model.setdefault(plot, {"buckets": []})
                 if (part := name.rpartition("_")[2]) in ("sum", "count"):
                     histogram[part] = value
                 elif part == "bucket" and labels["le"] != "+Inf":

@@ -8,6 +8,7 @@ from support.adapters import write_adapter
 from support.encoders import write_encoder
 from support.rollouts import ADMIN_KEY, order, save, trained
 from support.server import Server
+from support.serving import frozen
 
 TOPOLOGY = """
 [models]
@@ -16,14 +17,19 @@ encoder = {{ path = "encoder", threads = 1 }}
 
 [auto]
 default = "long"
+encoder = "encoder"
+encoder_timeout_s = 0.2  # only the test of a stuck encoder gets as far as asking it
 
 [auto.signals]
 quick = {{ type = "keywords", keywords = ["quick"] }}
 legal = {{ type = "keywords", keywords = ["legal"] }}
+zebra = {{ type = "keywords", keywords = ["zebra"] }}
+like_zebras = {{ type = "similarity", examples = ["zebra zebra"], threshold = 0.9999 }}
 
 [auto.decisions]
 quick = {{ when = "quick", model = "short" }}
 legal = {{ when = "legal", model = "tuned" }}
+zebras = {{ when = "zebra and like_zebras", model = "short" }}
 
 [semantic_cache]
 encoder = "encoder"
@@ -70,6 +76,15 @@ def test_a_session_leaves_a_model_that_it_has_outgrown(server):
     assert routed("quick") == ("short", "new")
     assert routed("quick", "Yes", "More") == ("short", "stayed")
     assert routed("quick", "Yes", "More", "Yes " * 200, "More") == ("long", "new")
+
+
+def test_an_encoder_that_is_stuck_fails_no_request(server):
+    [pid] = [
+        row["pid"] for row in server.actors() if (row["kind"], row.get("model")) == ("worker", "encoder")
+    ]
+    with frozen(pid):
+        routing = chat(server, "auto", "zebra zebra", headers=FRESH)["routing"]
+    assert (routing["model"], routing["signals"]["like_zebras"]) == ("long", None)
 
 
 def test_the_cache_follows_an_adapter_and_a_weight_update(server, tiny, tmp_path):

@@ -20,10 +20,11 @@ def saying(text, logprob=None):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
-        upstream = self.server
+        # It may outlast its test, and must then leave nothing in the next one's lists.
+        script, requests, ended = self.server.script, self.server.requests, self.server.ended
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        upstream.requests.append((self.path, self.headers, body))
-        answer = upstream.script(body)
+        requests.append((self.path, self.headers, body))
+        answer = script(body)
         with contextlib.suppress(ConnectionError):
             if isinstance(answer, tuple):
                 self._begin(answer[0], "application/json", Location="/elsewhere")
@@ -37,7 +38,7 @@ class _Handler(BaseHTTPRequestHandler):
                         each if isinstance(each, bytes) else b"data: %b\n\n" % json.dumps(each).encode()
                     )
                 self.wfile.write(b"data: [DONE]\n\n")
-        upstream.ended.append(body)
+        ended.append(body)
 
     def _begin(self, status, content_type, **headers):
         self.send_response(status)

@@ -27,7 +27,10 @@ from greenroom.transport.messages import (
 )
 
 RATED = '[collaborations.m]\nmode = "ratings"\nmodels = ["a", "b"]'
-CACHED = '[auto]\ndefault = "a"\n[semantic_cache]\nencoder = "e"\nthreshold = 0.9\nttl_s = 10\nsize_mb = 0.02'
+CACHED = """
+auto = { default = "a" }
+semantic_cache = { encoder = "e", encoder_timeout_s = 120, threshold = 0.9, ttl_s = 1000, size_mb = 0.02 }
+"""
 VECTORS = {"east": (2, 0), "nearly east": (1, 0.4), "north-east": (1, 1)}
 
 
@@ -124,7 +127,7 @@ async def test_the_cache_has_a_threshold_and_a_time_to_live():
     rig, now = Rig(CACHED), 0
     with clock.simulated(lambda: now):
         assert [await rig.is_hit(text) for text in VECTORS] == [False, True, False]
-        now = 10
+        now = 1000
         assert not await rig.is_hit("east")
 
 
