@@ -4,6 +4,7 @@ import msgspec
 
 MAX_ALTERNATIVES = 20  # in one TokenScores
 GREEDY_BELOW = 1e-5  # a temperature that counts as 0
+DEFAULTED_BY_MODEL = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
 class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
