@@ -74,15 +74,17 @@ class Keeper:
             self._on_failure(hosts, failure.setup_error or f"{failure.problem}.")
             was_on_trial, group.is_on_trial = group.is_on_trial and not failure.had_started, False
             restarts.count_failure(failure.had_started)
-            problem, when = failure.problem, ""
+            problem, when, pause_s = failure.problem, "", restarts.pause_s
             if restarts.are_used_up:
                 problem += f", and max_restarts ({self._topology.supervision.max_restarts}) is used up"
-                when = f" in {restarts.pause_s:g} s"
+                if was_on_trial:  # the same weights would fail again, for good, before a slow steward's order
+                    pause_s = max(pause_s, self._topology.supervision.hang_timeout_s)
+                when = f" in {pause_s:g} s"
                 if not (group.is_extra or was_on_trial or is_expendable(self._topology, hosts)):
                     raise SetupError(f"{problem}.", failure.setup_error or "See the log above for the cause.")
             line = f"{problem}; restarting {' and '.join(hosts)}{when}. {failure.setup_error}"
             log.warning("%s", line.rstrip())
-            await self._pause(group, restarts.pause_s)
+            await self._pause(group, pause_s)
             for child in group.children:
                 child.num_restarts += not group.was_stopped
         await self._done  # the others may still be draining
