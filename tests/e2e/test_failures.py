@@ -10,18 +10,24 @@ import pytest
 
 from support.server import Server, wait_until
 from support.serving import KINDS, answer, body, endless_stream, frozen, read_events, supervised, with_worker
+from support.stalls import forgiving_stalls, starts_held
 
 HANG_TIMEOUT_S = 2
 ENGINE = {"scheduler", "worker"}
 
 
 @pytest.fixture(scope="module")
-def servers(tiny, tmp_path_factory):
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("topologies")
+
+
+@pytest.fixture(scope="module")
+def servers(tiny, folder):
     """One server of each topology, which has to live through every test that uses it."""
-    folder, limits = tmp_path_factory.mktemp("topologies"), {"hang_timeout_s": HANG_TIMEOUT_S}
+    env, limits = forgiving_stalls(folder), {"hang_timeout_s": HANG_TIMEOUT_S, "max_restarts": 1000}
     with (
-        Server(tiny, *supervised(folder, "default", max_restarts=1000, **limits)) as default,
-        Server(tiny, *supervised(folder, "split", max_restarts=1000, **limits)) as split,
+        Server(tiny, *supervised(folder, "default", **limits), env=env) as default,
+        Server(tiny, *supervised(folder, "split", **limits), env=env) as split,
     ):
         yield {"default": default, "split": split}
 
@@ -52,7 +58,7 @@ def strike(server, victims, number):
     server.wait_healthy()
     expected, pids, restarts = answer(server), by_kind(server, "pid"), by_kind(server, "restarts")
     stream, replays = endless_stream(server), server.metric("greenroom:replays_total")
-    for victim in victims:
+    for victim in sorted(victims, key=KINDS.index):  # the gateway first, or it might end the stream properly
         os.kill(pids[victim], number)
     hit = {pids[kind] for kind in (victims | ENGINE if victims & ENGINE else victims)}
     wait_until(lambda: not hit & set(server.processes()))
@@ -91,17 +97,21 @@ def new_pid(server, kind, old):
 
 
 @pytest.mark.parametrize(("topology", "kind"), [("default", "worker"), ("split", "router")])
-def test_health_is_503_until_a_restart_succeeds(servers, topology, kind):
+def test_health_is_503_until_a_restart_succeeds(servers, folder, topology, kind):
     server = servers[topology]
     expected = answer(server)
-    os.kill(first := server.actor(kind)["pid"], signal.SIGKILL)
-    with frozen(second := new_pid(server, kind, first)):
-        assert server.get("/health")[0] == 503
+    with starts_held(folder):
+        os.kill(first := server.actor(kind)["pid"], signal.SIGKILL)
+        second = new_pid(server, kind, first)
+        wait_until(
+            lambda: server.get("/health")[0] == 503
+        )  # the tokenizer tells the gateway, in its own time
         meanwhile = server.open("/v1/completions", body(stream=True))
         assert meanwhile.status == (200 if kind == "worker" else 503)  # a request can wait for an engine
         assert server.actor(kind)["state"] == "restarting"
         os.kill(second, signal.SIGKILL)  # a restart during a restart
         new_pid(server, kind, second)
+        assert server.get("/health")[0] == 503
     with meanwhile:
         if kind == "worker":
             assert (
@@ -201,7 +211,7 @@ def test_a_long_step_is_not_a_hang_but_a_stuck_one_is(tiny, tmp_path):
                 return result
     """
     flags = supervised(tmp_path, "default", hang_timeout_s=HANG_TIMEOUT_S)
-    with Server(tiny, *flags, env=with_worker(tmp_path, source)) as server:
+    with Server(tiny, *flags, env=with_worker(tmp_path, source) | forgiving_stalls(tmp_path)) as server:
         answer(server, prompt=[12], max_tokens=1)
         assert server.actor("worker")["restarts"] == 0
         with server.open("/v1/completions", body(prompt=[13], stream=True)):

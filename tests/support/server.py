@@ -21,6 +21,8 @@ import psutil
 
 PATIENCE_S = 120  # only a failing test waits this long
 _HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+_MOST_CLAIMS = 400  # far more than one module takes
+_claims = []  # descriptors
 
 
 def wait_until(predicate, timeout_s=PATIENCE_S):
@@ -167,10 +169,24 @@ class Node(Server):
 
 
 def free_addresses(count):
-    """Loopback addresses for nodes, below the ports that the system hands out to connections."""
-    found = set()
+    """Loopback addresses for nodes, below the ports that the system hands out to connections.
+
+    A port lies unused until its node starts, and between restarts. So its UDP twin is held as a claim,
+    which keeps every test process from choosing it again.
+    """
+    found = []
     while len(found) < count:
-        with contextlib.suppress(OSError), socket.socket() as probe:
-            probe.bind(("127.0.0.1", port := random.SystemRandom().randrange(20000, 32000)))
-            found.add(f"127.0.0.1:{port}")
-    return list(found)
+        address = ("127.0.0.1", random.SystemRandom().randrange(20000, 32000))
+        claim = socket.socket(type=socket.SOCK_DGRAM)
+        try:
+            claim.bind(address)
+            with socket.socket() as probe:
+                probe.bind(address)
+        except OSError:
+            claim.close()
+        else:
+            _claims.append(claim.detach())
+            found.append(f"127.0.0.1:{address[1]}")
+    while len(_claims) > _MOST_CLAIMS:
+        os.close(_claims.pop(0))
+    return found

@@ -54,7 +54,7 @@ def test_a_key_survives_a_windows_editor(path, encoding):
         ('secret = ".....', 'secret = "#####', "not 40 characters of Z85"),
         ("secret = .*", "secret = 7", "not 40 characters of Z85"),
         ('secret = ".....', 'secret = "00000', "`public` does not match"),
-        ('secret = "', "secret = ", "not valid TOML"),
+        ('(secret = ".*)"', r"\1", "not valid TOML"),
     ],
 )
 def test_a_bad_file_is_explained_without_showing_the_secret(path, old, new, error):

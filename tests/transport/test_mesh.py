@@ -11,7 +11,7 @@ import zmq
 
 from greenroom.spec.errors import SetupError
 from greenroom.spec.topology import Supervision
-from greenroom.transport import links
+from greenroom.transport import links, mesh, mesh_sockets
 from greenroom.transport.curve import Curve, LinkKey
 from greenroom.transport.mesh import Mesh
 from greenroom.transport.mesh_frames import (
@@ -69,8 +69,7 @@ def addresses():
 @pytest.fixture
 def proxies(addresses):
     """In front of each node, if it listens at the proxy's `target`."""
-    hidden = [address for address in free_addresses(4) if address not in addresses.values()]
-    proxies = {name: Proxy(addresses[name], hidden.pop()) for name in addresses}
+    proxies = {name: Proxy(addresses[name], *free_addresses(1)) for name in addresses}
     yield proxies
     for proxy in proxies.values():
         proxy.close()
@@ -136,7 +135,8 @@ async def assert_breaks_once_and_heals(a, b):
     assert (a.events[-3:], b.events[-3:]) == (["-b", "+b", -2], ["-a", "+a", -1])
 
 
-async def test_messages_arrive_in_order_and_all_before_a_goodbye(start, pair, caplog):
+async def test_messages_arrive_in_order_and_all_before_a_goodbye(start, pair, caplog, monkeypatch):
+    monkeypatch.setattr(mesh, "_GOODBYE_S", 60)
     a, b = pair
     for number in range(5000):
         a.mesh.send("b", number)
@@ -261,7 +261,10 @@ async def test_the_public_half_of_the_key_is_not_enough(pair, addresses, push, c
     await assert_undisturbed(*pair)
 
 
-async def test_another_protocol_version_is_told_why_it_is_refused(start, addresses, push, caplog):
+async def test_another_protocol_version_is_told_why_it_is_refused(
+    start, addresses, push, caplog, monkeypatch
+):
+    monkeypatch.setattr(mesh_sockets, "_LAST_WORD_MS", 60_000)  # it asks only once, as no node would
     a, curve = start("a", {"a": addresses["a"]}), Curve(KEY)
     try:
         inbox = curve.server(zmq.PULL)

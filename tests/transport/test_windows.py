@@ -1,5 +1,6 @@
 """Each kind of window, on the memory of a real process. Everything listens on loopback."""
 
+import gc
 import socket
 import sys
 from pathlib import Path
@@ -18,7 +19,8 @@ from greenroom.transport.windows.nixl import NixlWindow
 from greenroom.transport.windows.shared import SharedWindow
 from greenroom.transport.windows.tcp import Header, TcpWindow
 from support.lender import KINDS, LAYOUT, NUM_SLOTS, Lender, content, held, windows, write_key
-from support.server import wait_until
+from support.proxy import split
+from support.server import free_addresses, wait_until
 from support.serving import frozen
 
 each_kind = pytest.mark.parametrize("kind", KINDS)
@@ -74,6 +76,7 @@ def test_slots_are_read_in_the_order_asked_and_a_closed_window_holds_nothing(key
         return window
 
     closed = [use()]  # the libraries' own threads have now started
+    gc.collect()  # or what an earlier test left could be unmapped in between
     before = held()
     closed += [use() for _ in range(3)]
     wait_until(lambda: held()[0] <= before[0], 20)
@@ -175,10 +178,12 @@ def test_a_malformed_request_is_answered_with_its_fault_and_changes_nothing(key,
 
 def test_a_worker_listens_at_its_kv_port_or_says_why_not(key):
     staging = Staging.create(LAYOUT, 1, "a")
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        port = taken.getsockname()[1]
-        with pytest.raises(SetupError, match=rf"127\.0\.0\.1:{port}: Address already in use(?s:.*)kv_port"):
-            windows(key, "a", kv_port=port).serve(staging)
+    host, port = split(*free_addresses(1))
+    with (
+        socket.create_server((host, port)),
+        pytest.raises(SetupError, match=rf"127\.0\.0\.1:{port}: Address already in use(?s:.*)kv_port"),
+    ):
+        windows(key, "a", kv_port=port).serve(staging)
     assert windows(key, "a", kv_port=port).serve(staging).endpoint == f"tcp://127.0.0.1:{port}"
 
 
