@@ -1,5 +1,6 @@
 """Short runs of scripts/chaos.py, which does the checking."""
 
+import os
 import re
 import subprocess
 import sys
@@ -7,12 +8,15 @@ from pathlib import Path
 
 import pytest
 
+from support.stalls import forgiving_stalls
+
 SCRIPT = Path(__file__).parents[2] / "scripts/chaos.py"
 
 
-def chaos(model, *flags):
+def chaos(model, folder, *flags):
     command = [sys.executable, SCRIPT, "--model", model, "--hang-timeout", 1.5, *flags]
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+    env = os.environ | forgiving_stalls(folder)  # no stream outlives a front that is taken for hung
+    done = subprocess.run(list(map(str, command)), env=env, capture_output=True, text=True)
     if "Cannot make network namespaces" in done.stderr:
         pytest.skip(done.stderr)
     if kept := re.search(r"The logs are in (\S+)", done.stderr):
@@ -25,11 +29,11 @@ def chaos(model, *flags):
     return done.stdout
 
 
-def test_streams_survive_hosts_that_are_killed_and_frozen(tiny):
-    report = chaos(tiny, "--streams", 96, "--faults", 8, "--seed", 0)
+def test_streams_survive_hosts_that_are_killed_and_frozen(tiny, tmp_path):
+    report = chaos(tiny, tmp_path, "--streams", 96, "--faults", 8, "--seed", 0)
     assert "4 kill, 2 long freeze, 2 short freeze" in report
 
 
-def test_streams_survive_partitions_between_network_namespaces(tiny):
-    report = chaos(tiny, "--streams", 64, "--faults", 8, "--seed", 0, "--namespaces")
+def test_streams_survive_partitions_between_network_namespaces(tiny, tmp_path):
+    report = chaos(tiny, tmp_path, "--streams", 64, "--faults", 8, "--seed", 0, "--namespaces")
     assert "1 long cut" in report and "1 long split" in report

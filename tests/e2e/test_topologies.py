@@ -53,8 +53,7 @@ def servers(tiny, tmp_path_factory):
         }
         for name, server in started.items():
             server.wait_healthy()
-            count = 2 if name in ("replicas", "pd", "pcd") else 1
-            wait_until(lambda server=server, count=count: len(engines(server)) == count)
+            server.wait_engines(2 if name in ("replicas", "pd", "pcd") else 1)
         yield started
         for server in started.values():
             assert {row["restarts"] for row in server.actors()} == {0}
@@ -121,7 +120,9 @@ def test_the_cache_host_of_pcd_keeps_blocks_without_a_flag(servers):
     server = servers["pcd"]
     answer(server, prompt=long_prompt(8))
     wait_until(lambda: all(row["known_blocks"].get("ram") for row in engines(server).values()))
-    assert server.metric("greenroom:kv_tier_bytes", tier="ram") > 0
+    # The offloader tells the router and the gateway apart, and the metric begins with its first report.
+    wait_until(lambda: "greenroom:kv_tier_bytes{" in server.get("/metrics")[1])
+    wait_until(lambda: server.metric("greenroom:kv_tier_bytes", tier="ram") > 0)
     assert server.actor("offloader")["host"] == "cache"
 
 
