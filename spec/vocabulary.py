@@ -1,11 +1,13 @@
 """A checkpoint's tokenizer, and the bytes that each of its tokens stands for."""
 
+import contextlib
 import functools
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
 from tokenizers import AddedToken, Tokenizer, normalizers
 
 from greenroom.spec.checkpoint import Checkpoint
@@ -31,6 +33,11 @@ _BYTE_OF_CHARACTER = _byte_level_alphabet()
 class FrameEntry(NamedTuple):
     token_id: int | None  # None stands for the next text
     token_type: int
+
+
+class _ListedToken(msgspec.Struct):
+    id: int
+    content: str
 
 
 class Vocabulary:
@@ -144,6 +151,21 @@ def load_vocabulary(path: Path) -> Vocabulary:
     return Vocabulary(*read_gguf_tokenizer(path)) if path.is_file() else _load_folder(path)
 
 
+def read_tokenizer_json(checkpoint: Checkpoint) -> tuple[str, set[int]]:
+    """Its vocabulary's `to_json` and `eos_ids`. Loading that is slow, and the files usually say as much."""
+    path = Path(checkpoint.path)
+    if path.is_dir() and not lowers_case(path):
+        with contextlib.suppress(SetupError, msgspec.DecodeError):  # loading explains these
+            fields = msgspec.json.decode(read_text(path / "tokenizer.json"), type=dict[str, msgspec.Raw])
+            added = msgspec.json.decode(fields.get("added_tokens", b"[]"), type=list[_ListedToken])
+            eos_ids = {token for token in checkpoint.eos_token_ids if token < checkpoint.config.vocab_size}
+            own_eos = _named_tokens(path, _read_config(path)).get("eos_token")
+            if any(token.content == own_eos and token.id in eos_ids for token in added):
+                return msgspec.json.encode(fields | {"padding": None, "truncation": None}).decode(), eos_ids
+    vocabulary = load_vocabulary(path)
+    return vocabulary.to_json(), vocabulary.eos_ids(checkpoint)
+
+
 def _load_folder(folder: Path) -> Vocabulary:
     path = folder / "tokenizer.json"
     cure = (
@@ -159,14 +181,21 @@ def _load_folder(folder: Path) -> Vocabulary:
     if lowers_case(folder):
         own = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
         tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), *own])
-    config = read_json_object(folder / "tokenizer_config.json", optional=True)
+    config = _read_config(folder)
+    return Vocabulary(tokenizer, _named_tokens(folder, config), _chat_template(folder, config))
+
+
+def _read_config(folder: Path) -> dict[str, Any]:
+    return read_json_object(folder / "tokenizer_config.json", optional=True)
+
+
+def _named_tokens(folder: Path, config: dict[str, Any]) -> dict[str, str]:
     declared = read_json_object(folder / "special_tokens_map.json", optional=True) | config
-    named = {
+    return {
         name: token["content"] if isinstance(token, dict) else token
         for name in _SPECIAL_NAMES
         if (token := declared.get(name))
     }
-    return Vocabulary(tokenizer, named, _chat_template(folder, config))
 
 
 def _chat_template(folder: Path, config: dict[str, Any]) -> str | None:

@@ -106,7 +106,7 @@ async def _client(url: str, number: int, answer: int, until: float, counts: Coun
     )
     request = f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body
     reader, writer = await asyncio.open_connection(address.hostname, address.port, limit=1 << 22)
-    while time.monotonic() < until:
+    while not counts or time.monotonic() < until:  # a stall must not leave nothing to measure
         writer.write(request)
         if not (status := await reader.readline()).startswith(b"HTTP/1.1 200"):
             raise ServerError(f"A request failed: {status + await reader.read(2000)!r}")

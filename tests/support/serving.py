@@ -7,7 +7,10 @@ import textwrap
 from contextlib import contextmanager, suppress
 from functools import partial
 
+import psutil
+
 from greenroom.actors.topologies import SHIPPED
+from support.server import wait_until
 
 KINDS = ("gateway", "tokenizer", "router", "scheduler", "worker", "drafter")
 POISON = 13
@@ -82,10 +85,17 @@ def killing(server, kind):
     return partial(os.kill, server.actor(kind)["pid"], signal.SIGKILL)
 
 
+def _has_stopped(pid):
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE)
+    return True
+
+
 @contextmanager
 def frozen(pid):
     os.kill(pid, signal.SIGSTOP)
     try:
+        wait_until(lambda: _has_stopped(pid))  # the other threads run on until one has taken the signal
         yield
     finally:
         with suppress(ProcessLookupError):
