@@ -14,14 +14,13 @@ import subprocess
 import sys
 import threading
 import time
-from pathlib import Path
 
 import msgspec
 import psutil
 from llguidance import LLTokenizer
 
 from greenroom.spec.checkpoint import Checkpoint
-from greenroom.spec.vocabulary import load_vocabulary
+from greenroom.spec.vocabulary import read_tokenizer_json
 from greenroom.workers.grammar import Grammar, GrammarError
 
 _TRIAL_MEMORY_BYTES = 1 << 30
@@ -34,10 +33,9 @@ def _line(value: object) -> bytes:
 
 
 def _load_tokenizer(checkpoint: Checkpoint) -> LLTokenizer:
-    vocabulary = load_vocabulary(Path(checkpoint.path))
-    if not (eos_ids := sorted(vocabulary.eos_ids(checkpoint))):
+    text, ends = read_tokenizer_json(checkpoint)
+    if not (eos_ids := sorted(ends)):
         raise GrammarError("the model has no end token, so it could not finish an answer")
-    text = vocabulary.to_json()
     with contextlib.suppress(ValueError):  # the tokenizer has more tokens than the model has rows
         return LLTokenizer(text, checkpoint.config.vocab_size, eos_ids)
     try:

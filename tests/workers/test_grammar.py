@@ -3,17 +3,19 @@
 import json
 import random
 import re
+import shutil
 
 import jsonschema
 import pytest
 from msgspec.structs import replace
+from tokenizers import Tokenizer
 
 from greenroom.kernels.cpu.backend import CpuBackend, instruction_sets
 from greenroom.kv.sizing import kv_bytes_per_token
 from greenroom.spec.checkpoint import read_checkpoint
 from greenroom.spec.options import BatchOptions
 from greenroom.spec.sampling import SamplingParams
-from greenroom.spec.vocabulary import load_vocabulary
+from greenroom.spec.vocabulary import load_vocabulary, read_tokenizer_json
 from greenroom.transport.messages import Submit
 from greenroom.workers.grammar import GrammarError
 from greenroom.workers.grammar_compiler import GrammarCompiler
@@ -127,6 +129,22 @@ def test_a_grammar_that_fails_midway_ends_only_its_own_sequence(tiny):
     tokens = [token for output in outputs if output.sequence_id == 2 for token in output.token_ids]
     assert tokens == plain_run(tiny, [bystander])[2][0]
     assert engine.scheduler.pool.num_used == 0
+
+
+@pytest.mark.parametrize("config_knows_the_end", [True, False])
+def test_the_files_give_the_tokenizer_that_loading_does(tiny, tmp_path, monkeypatch, config_knows_the_end):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    tokenizer = Tokenizer.from_file(str(path := folder / "tokenizer.json"))
+    tokenizer.enable_truncation(2)
+    tokenizer.enable_padding(length=64)
+    path.write_text(tokenizer.to_str(pretty=True), encoding="utf-16")
+    checkpoint, vocabulary = replace(read_checkpoint(folder), eos_token_ids=(7,)), load_vocabulary(folder)
+    if config_knows_the_end:
+        checkpoint = replace(checkpoint, eos_token_ids=(7, EOS, VOCAB_SIZE))
+        monkeypatch.delattr("greenroom.spec.vocabulary.load_vocabulary")
+    text, eos_ids = read_tokenizer_json(checkpoint)
+    assert json.loads(text) == json.loads(vocabulary.to_json())
+    assert eos_ids == vocabulary.eos_ids(checkpoint) == {7, EOS}
 
 
 def test_a_grammar_that_would_end_the_process_is_an_error(tiny):
