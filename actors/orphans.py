@@ -8,22 +8,31 @@ import asyncio
 import contextlib
 import ctypes
 import os
+import signal
 import sys
 import time
 from collections.abc import Container
-
-import psutil
+from pathlib import Path
 
 _PR_SET_CHILD_SUBREAPER = 36
 _GRACE_S = 2.0  # longer than the toolbox's leash gives an MCP server
 _POLL_S = 0.005
 
 
+def _children() -> set[int]:
+    """Zombies too. psutil would read every process's file, which is slow and may be forbidden."""
+    found: set[int] = set()
+    for thread in Path("/proc/self/task").glob("*"):
+        with contextlib.suppress(OSError):
+            found.update(map(int, (thread / "children").read_text().split()))
+    return found
+
+
 class Orphans:
     """Made before the first host. From then on, any new child of this process is a host or an orphan."""
 
     def __init__(self) -> None:
-        self._spared = set(psutil.Process().children(recursive=True))  # such as the run folder's sweeper
+        self._spared = _children()  # such as the run folder's sweeper
         if sys.platform == "linux":
             ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
@@ -40,12 +49,12 @@ class Orphans:
         """Once no host is left. One in a session of its own is another's program, and has time to tidy up."""
         deadline = time.monotonic() + _GRACE_S
         # The children of one that ends are the next round's orphans.
-        while orphans := set(psutil.Process().children()) - self._spared:
+        while orphans := _children() - self._spared:
             for orphan in orphans:
                 try:
-                    if os.getsid(orphan.pid) == os.getsid(0) or time.monotonic() > deadline:
-                        orphan.kill()
-                except psutil.AccessDenied:  # it has become another user's
+                    if os.getsid(orphan) == os.getsid(0) or time.monotonic() > deadline:
+                        os.kill(orphan, signal.SIGKILL)
+                except OSError:  # as when it has become another user's
                     self._spared.add(orphan)
             await asyncio.sleep(_POLL_S)
             self.reap(hosts=())
