@@ -3,6 +3,7 @@
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import pytest
 
@@ -10,8 +11,10 @@ from greenroom.actors.topologies import SHIPPED
 from greenroom.spec.machine import allowed_cpus
 from support.adapters import write_adapter
 from support.checkpoints import write_checkpoint
-from support.server import Server, wait_until
-from support.serving import answer, body, frozen, read_events, with_worker
+from support.server import PATIENCE_S, Server, wait_until
+from support.serving import answer, body, frozen, read_events
+from support.stand_ins import with_actors
+from support.steady_drafts import PausingWorker, SteadyScheduler, wait_drafter
 from support.tiny_heads import write_dflash, write_eagle3
 
 REQUESTS = [
@@ -22,23 +25,6 @@ REQUESTS = [
 ]
 SIZES = ("--threads", 1, "--kv-cache-size", "32MB", "--max-num-batched-tokens", 64)
 VERIFIED, ACCEPTED = "greenroom:guesses_verified_total", "greenroom:guesses_accepted_total"
-# A tiny model's step is quicker than any drafting. This one claims to be large, and bound by memory.
-LARGE_WORKER = """
-    from msgspec.structs import replace
-
-    class Odd(Worker):
-        def __init__(self, runtime, deployment):
-            super().__init__(runtime, deployment)
-            self.run_job = self.run_claiming
-
-        def run_claiming(self, job, reply_to=None):
-            def claiming():
-                time.sleep({pause_s} if reply_to else 0)
-                result = job()
-                return replace(result, model_s=1.0) if hasattr(result, "model_s") else result
-
-            self.runtime.run_job(claiming, reply_to)
-"""
 
 
 @pytest.fixture(scope="module")
@@ -58,8 +44,12 @@ def answers(server, **more):
         return list(pool.map(lambda fields: answer(server, **fields, **more), REQUESTS))
 
 
-def serving(target, folder, *flags, pause_s=0):
-    return Server(target[0], *SIZES, *flags, env=with_worker(folder, LARGE_WORKER.format(pause_s=pause_s)))
+@contextmanager
+def serving(target, folder, *flags, **actors):
+    env = with_actors(folder, scheduler=SteadyScheduler, **actors)
+    with Server(target[0], *SIZES, *flags, env=env) as server:
+        wait_drafter(server)
+        yield server
 
 
 def test_a_copy_of_the_model_is_always_right_at_any_temperature(target, plain, tmp_path):
@@ -93,9 +83,9 @@ def test_a_draft_model_apart_drafts_ahead_and_is_not_missed_when_frozen_or_dead(
     topology = SHIPPED["split"].read_text()
     for host, core in zip(["worker", "drafter"], sorted(allowed_cpus()), strict=False):
         topology = topology.replace(f"[hosts.{host}]", f"[hosts.{host}]\ncores = [{core}]")
-    (path := tmp_path / "apart.toml").write_text(topology)
+    (path := tmp_path / "apart.toml").write_text(f"{topology}\n[supervision]\nhang_timeout_s = {PATIENCE_S}")
     flags = ("--topology", path, "--draft-model", target[0], "--draft-quantization", "q4_0")
-    with serving(target, tmp_path, *flags, pause_s=0.005) as server:
+    with serving(target, tmp_path, *flags, worker=PausingWorker) as server:
         assert answers(server) == plain
         assert 0 < server.metric(ACCEPTED, guesser="model") < server.metric(VERIFIED, guesser="model")
         hits, queries = (server.metric(f"greenroom:draft_ahead_{each}_total") for each in ("hits", "queries"))
@@ -107,6 +97,7 @@ def test_a_draft_model_apart_drafts_ahead_and_is_not_missed_when_frozen_or_dead(
         assert "".join(event["choices"][0]["text"] for event in read_events(stream)) == plain[0][0]["text"]
         wait_until(lambda: server.actor("drafter")["restarts"] == 1)
         server.wait_healthy()
+        wait_drafter(server, times=2)
         verified = server.metric(VERIFIED, guesser="model")
         assert answers(server) == plain and server.metric(VERIFIED, guesser="model") > verified
         assert "Traceback" not in server.log()

@@ -1,16 +1,16 @@
 """Every acceptance length, forced by a drafter that knows the answers, gives the plain answer's bits."""
 
 import json
-import os
-from pathlib import Path
 
 import pytest
 
 from greenroom.spec.options import MOST_DRAFT_TOKENS
 from support.files import write_whole
-from support.scripted_drafter import SCRIPT
-from support.server import Server
+from support.gauges import load
+from support.scripted_drafter import SCRIPT, ScriptedDrafter
+from support.server import Server, wait_until
 from support.serving import answer
+from support.stand_ins import with_actors
 
 SIZES = ("--threads", 1, "--kv-cache-size", "32MB")
 LENGTH = 60  # tokens, so that drafts cross several edges of blocks
@@ -48,12 +48,8 @@ def cases(tiny):
 @pytest.fixture(scope="module")
 def scripted(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("script")
-    (folder / "sitecustomize.py").write_text(
-        "from greenroom.actors.registry import ACTOR_CLASSES\n"
-        "ACTOR_CLASSES['drafter'] = 'support.scripted_drafter:ScriptedDrafter'\n"
-    )
-    paths = os.pathsep.join([str(folder), str(Path(__file__).parents[1])])
-    with Server(tiny, *SIZES, env={"PYTHONPATH": paths, SCRIPT: str(folder / "script.json")}) as server:
+    env = with_actors(folder, drafter=ScriptedDrafter) | {SCRIPT: str(folder / "script.json")}
+    with Server(tiny, *SIZES, env=env) as server:
         yield server, folder / "script.json"
         assert "Traceback" not in server.log()
 
@@ -72,6 +68,7 @@ def accepted_by_position(server):
 @pytest.mark.parametrize("right", range(MOST_DRAFT_TOKENS + 1))
 def test_every_acceptance_length_gives_the_plain_answer(scripted, cases, right):
     server, script = scripted
+    wait_until(lambda: load(server) == (0, 0))  # an engine goes on past a stop string until it hears of it
     for name, (fields, plain, whole) in cases.items():
         answers = [choice["token_ids"] for choice in whole]
         write_whole(script, json.dumps({"answers": answers, "right": right}))
