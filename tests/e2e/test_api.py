@@ -13,8 +13,12 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from greenroom.gateway.exchange import MAX_BACKLOG
+from support.brake import BrakedWorker, braked
 from support.checkpoints import EOS
+from support.gauges import load
 from support.server import PATIENCE_S, Server, wait_until
+from support.stand_ins import with_actors
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the SDK's view of /v1/completions
 
@@ -59,10 +63,6 @@ def unread(server, path, body):
         connection.sock.connect((connection.host, connection.port))
         connection.request("POST", path, json.dumps(body))
         yield connection
-
-
-def load(server):
-    return server.metric("vllm:num_requests_running"), server.metric("vllm:num_requests_waiting")
 
 
 def test_models_and_served_names(server):
@@ -312,7 +312,7 @@ def test_metrics_count_a_request(server):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_disconnect_aborts_the_work(server, stream):
     aborted = server.metric("vllm:request_success_total", finished_reason="abort")
-    with unread(server, "/v1/completions", ENDLESS | {"stream": stream}):
+    with braked(server), unread(server, "/v1/completions", ENDLESS | {"stream": stream}):
         wait_until(
             lambda: server.metric("vllm:num_requests_running") and server.metric("vllm:kv_cache_usage_perc")
         )
@@ -327,9 +327,13 @@ def test_a_client_that_stops_reading_is_held_back_and_loses_nothing(server):
     body = DEFAULTS | {"messages": messages, "truncate_prompt_tokens": 8, "max_tokens": 4000}
     body |= {"temperature": 1, "seed": 5}
     admitted = server.metric("vllm:request_queue_time_seconds_count")
-    with unread(server, "/v1/chat/completions", body | {"stream": True, "echo": True}) as connection:
-        wait_until(lambda: server.metric("vllm:request_queue_time_seconds_count") > admitted)
-        wait_until(lambda: load(server) == (0, 1))
+    with contextlib.ExitStack() as stack:
+        with braked(server, 4 * MAX_BACKLOG, 0.005):  # or it could end before a slow gateway held it
+            streamed = body | {"stream": True, "echo": True}
+            connection = stack.enter_context(unread(server, "/v1/chat/completions", streamed))
+            wait_until(lambda: server.metric("vllm:request_queue_time_seconds_count") > admitted)
+            # A busy gateway may hold it for a moment, so the hold must outlast another's answer.
+            wait_until(lambda: load(server) == (0, 1) and answer(server) and load(server) == (0, 1))
         [whole] = server.post("/v1/chat/completions", body)[1]["choices"]
         assert load(server) == (0, 1)
         events = connection.getresponse().read().split(b"\n\n")[:-2]
@@ -348,7 +352,7 @@ def custom(tiny, tmp_path_factory):
     template = folder.parent / "template.jinja"
     template.write_text("{{ greeting }}{% for m in messages %}[{{ m.content }}]{% endfor %}")
     flags = ("--chat-template", template, "--max-num-seqs", 1, "--kv-cache-size", "64MB", "--threads", 1)
-    with Server(folder, *flags) as running:
+    with Server(folder, *flags, env=with_actors(folder.parent, worker=BrakedWorker)) as running:
         yield running
 
 
@@ -365,7 +369,11 @@ def test_a_given_chat_template_replaces_the_models(custom, tokenizer):
 
 
 def test_lower_priority_values_run_first(custom):
-    with ThreadPoolExecutor() as pool, unread(custom, "/v1/completions", ENDLESS | {"n": 128}) as blocker:
+    with (
+        braked(custom, 64),  # which the two short answers never reach
+        ThreadPoolExecutor() as pool,
+        unread(custom, "/v1/completions", ENDLESS | {"n": 128}) as blocker,
+    ):
         wait_until(lambda: load(custom)[0])
         patient = pool.submit(answer, custom, priority=1)
         urgent = answer(custom, priority=-1)

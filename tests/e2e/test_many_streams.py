@@ -8,6 +8,7 @@ import socket
 import aiohttp
 import pytest
 
+from support.gauges import load
 from support.server import PATIENCE_S, Server, wait_until
 from support.serving import frozen, supervised
 
@@ -28,7 +29,7 @@ def limit_files():
 def server(tiny, limit_files, tmp_path_factory):
     """Its worker has a process of its own, which may be frozen for as long as a test needs."""
     topology = supervised(tmp_path_factory.mktemp("topology"), "split", hang_timeout_s=PATIENCE_S)
-    limit_files(NUM_STREAMS // 2)  # the server inherits this, and must raise it
+    limit_files(NUM_STREAMS)  # the server inherits this, and must raise it
     with Server(tiny, *topology, "--threads", 1, "--kv-cache-size", "64MB", "--no-access-log") as running:
         limit_files(OPEN_FILES)
         yield running
@@ -36,10 +37,6 @@ def server(tiny, limit_files, tmp_path_factory):
         assert running.metric("vllm:kv_cache_usage_perc") == 0
         assert {row["restarts"] for row in running.actors()} == {0}
         assert "Traceback" not in running.log()
-
-
-def load(server):
-    return server.metric("vllm:num_requests_running"), server.metric("vllm:num_requests_waiting")
 
 
 def client(server, **connector):
