@@ -9,10 +9,15 @@ import torch
 
 from support.checkpoints import VOCAB_SIZE
 from support.engine import oracle_logits
-from support.server import Server
+from support.server import Server, wait_until
 from support.tiny_fallback import TINY
 
 BLOCK_BYTES = 16 * 2 * 2 * 96 * 4  # tokens, layers, K and V, channels, bytes
+
+
+def written_bytes(server):
+    name = "greenroom:kv_tier_written_bytes_total"
+    return server.metric(name) if f"{name}{{" in server.get("/metrics")[1] else 0
 
 
 def test_gpt2_is_served_with_tiers_and_grammars_and_only_the_worker_holds_torch(tmp_path):
@@ -33,6 +38,7 @@ def test_gpt2_is_served_with_tiers_and_grammars_and_only_the_worker_holds_torch(
             expected = float(torch.from_numpy(oracle_logits(model, prompt)[-1]).log_softmax(0).max())
             assert choice["logprobs"]["token_logprobs"] == pytest.approx([expected], abs=1e-3)
             hits.append(cached)
+            wait_until(lambda: written_bytes(server) >= 7 * BLOCK_BYTES)  # blocks are saved behind the steps
         assert hits == [0, 0, 112]
 
         choice, _ = complete(prompt="A", max_tokens=20, structured_outputs={"regex": "[a-z]{3} [0-9]{2}"})

@@ -36,6 +36,10 @@ def served_answer(server, prompt):
     return answer, reply["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
+def saved_blocks(server):
+    return server.get("/admin/engines")[1]["engines"][0]["known_blocks"].get("ram", 0)
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_handoff_failover_and_tiers(family, tmp_path):
     folder, orders = tmp_path / "model", tmp_path / "orders"
@@ -52,6 +56,9 @@ def test_handoff_failover_and_tiers(family, tmp_path):
         server.wait_engines(2)
         assert served_answer(server, first) == (expected, 0)
         assert server.metric("greenroom:transferred_tokens_total") == shared
+        blocks = shared // engine.cache.block_size
+        blocks += len(list(engine.cache.tails.places(blocks)))
+        wait_until(lambda: saved_blocks(server) >= blocks)  # which happens behind the steps
 
         (orders / "21").touch()
         assert served_answer(server, second)[0] == plain_answer(engine, second)

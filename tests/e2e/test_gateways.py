@@ -3,6 +3,7 @@
 import http.client
 import json
 import os
+import select
 import signal
 from contextlib import closing
 from types import SimpleNamespace
@@ -55,10 +56,20 @@ def pid(server, name):
 
 def connection_to(main, name):
     """Only that gateway can accept it, while the other is frozen."""
-    connection = http.client.HTTPConnection(main.url.removeprefix("http://"), timeout=PATIENCE_S)
-    with frozen(pid(main, "gateway.2" if name == "gateway" else "gateway")):
-        send(connection, "/v1/models").read()
-    return closing(connection)
+    other = pid(main, "gateway.2" if name == "gateway" else "gateway")
+
+    def accepted():
+        """A new gateway listens only once it has heard from the router, which freezes with the first."""
+        connection = http.client.HTTPConnection(main.url.removeprefix("http://"), timeout=PATIENCE_S)
+        with frozen(other):
+            connection.request("GET", "/v1/models")
+            if select.select([connection.sock], [], [], 1)[0]:
+                connection.getresponse().read()
+                return connection
+        connection.close()
+        return None
+
+    return closing(wait_until(accepted))
 
 
 def send(connection, path, fields=None):

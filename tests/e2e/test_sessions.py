@@ -1,7 +1,7 @@
 """Prewarming and cache diagnostics, through the openai SDK, which validates every reply strictly."""
 
 import json
-import secrets
+import random
 
 import openai
 import pytest
@@ -11,6 +11,7 @@ from support.two_tenants import serve_two_tenants
 
 BLOCK = 16
 FILLER = " the work of the licence" * 10
+TEXTS = random.Random(0)
 PREWARM = {"prompt_cache_options": {"prewarm": True}}
 
 
@@ -32,7 +33,7 @@ def client(server):
 
 def fresh():
     """A text that nothing has cached."""
-    return secrets.token_hex(8) + FILLER
+    return TEXTS.randbytes(8).hex() + FILLER
 
 
 def user(text):
@@ -41,7 +42,7 @@ def user(text):
 
 def respond(client, after=None, **fields):
     options = {"prompt_cache_options": {"comparison_response_id": after.id}} if after else {}
-    return client.responses.create(model="tiny", max_output_tokens=2, **options, **fields)
+    return client.responses.create(model="tiny", max_output_tokens=2, temperature=0, **options, **fields)
 
 
 def cacheable(tokens):
