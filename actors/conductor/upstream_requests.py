@@ -10,10 +10,9 @@ from greenroom.actors.conductor.conversation import Json
 from greenroom.spec.conducting import UpstreamSpec
 from greenroom.spec.errors import RequestError
 from greenroom.spec.records import is_replays_salt
-from greenroom.spec.sampling import SamplingParams
+from greenroom.spec.sampling import DEFAULTED_BY_MODEL, SamplingParams
 from greenroom.transport.messages import LEFT_OUT, ChatPrompt, Constraint, Generate, TextPrompt, ToolUse
 
-_BY_MODEL = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")  # each model has its defaults
 _OTHERS = ("presence_penalty", "frequency_penalty", "min_tokens", "stop_token_ids")
 _USUAL = SamplingParams()
 
@@ -47,7 +46,7 @@ def upstream_body(spec: UpstreamSpec, request: Generate) -> tuple[str, Json]:
         "stream_options": {"include_usage": True},
         "seed": (sampling.seed + 2**63) % 2**64 - 2**63,  # the same bits, as OpenAI's signed number
     }
-    body |= {name: value for name in _BY_MODEL if (value := getattr(sampling, name)) != LEFT_OUT}
+    body |= {name: value for name in DEFAULTED_BY_MODEL if (value := getattr(sampling, name)) != LEFT_OUT}
     body |= {name: value for name in _OTHERS if (value := getattr(sampling, name)) != getattr(_USUAL, name)}
     salt = "" if is_replays_salt(request.scope.salt, request.request_id) else request.scope.salt
     optional = {

@@ -9,7 +9,7 @@ from greenroom.gateway.openai.requests import MAX_PROMPTS, ChatBody, CompletionB
 from greenroom.gateway.sessions.fields import asks_to, session_of
 from greenroom.spec.checkpoint import GenerationDefaults
 from greenroom.spec.errors import RequestError
-from greenroom.spec.sampling import GREEDY_BELOW, SamplingParams
+from greenroom.spec.sampling import DEFAULTED_BY_MODEL, GREEDY_BELOW, SamplingParams
 from greenroom.transport.messages import (
     Generate,
     Outline,
@@ -22,7 +22,6 @@ from greenroom.transport.messages import (
 
 COMPLETION_MAX_TOKENS = 16  # OpenAI's default for /v1/completions
 MAX_BIASES = 1 << 18  # in all, since every sequence is sent its own copy
-_WITH_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 Number = TypeVar("Number", int, float)
 
 
@@ -62,7 +61,9 @@ def _given_or(value: Number | None, default: Number) -> Number:
 
 def settled_sampling(defaults: GenerationDefaults, body: SamplingBody | None = None) -> dict[str, Any]:
     """The fields for which a model has defaults, in the form that the sampler takes."""
-    fields = {name: _given_or(getattr(body, name, None), getattr(defaults, name)) for name in _WITH_DEFAULTS}
+    fields = {
+        name: _given_or(getattr(body, name, None), getattr(defaults, name)) for name in DEFAULTED_BY_MODEL
+    }
     temperature = 0.0 if fields["temperature"] < GREEDY_BELOW else fields["temperature"]
     return fields | {"temperature": temperature, "top_k": max(0, fields["top_k"])}
 

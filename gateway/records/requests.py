@@ -12,9 +12,9 @@ from greenroom.gateway.openai.requests import MAX_PROMPTS, CompletionBody, Messa
 from greenroom.gateway.openai.translate import completion_request
 from greenroom.gateway.pooling.vectors import MAX_INPUTS
 from greenroom.gateway.wishes import with_defaults
-from greenroom.spec.checkpoint import GenerationDefaults
 from greenroom.spec.errors import RequestError
 from greenroom.spec.records import REPLAY_PREFIX, RecordedPrompt, RecordedRequest
+from greenroom.spec.sampling import DEFAULTED_BY_MODEL
 from greenroom.transport.messages import (
     LEFT_OUT,
     ChatPrompt,
@@ -50,8 +50,8 @@ def recorded(request: Generate) -> RecordedRequest:
     settings |= {"n": request.n, "ignore_eos": request.ignore_eos, "priority": request.priority}
     settings["logit_bias"] = dict(request.sampling.logit_bias)
     del settings["choice"]
-    for name in GenerationDefaults.__struct_fields__:
-        if settings.get(name) == LEFT_OUT:  # of a request to a virtual model
+    for name in DEFAULTED_BY_MODEL:
+        if settings[name] == LEFT_OUT:  # of a request to a virtual model
             del settings[name]
     return RecordedRequest(
         prompts=list(map(_recorded_prompt, request.prompts)),
