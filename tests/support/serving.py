@@ -69,18 +69,6 @@ def read_events(stream):
     return [json.loads(event) for event in events]
 
 
-def streamed(server, meanwhile=lambda: None):
-    """The scores of each choice of a long stream, during which something happens."""
-    stream = server.open("/v1/completions", body(stream=True, n=6, max_tokens=700, logprobs=20))
-    stream.peek(1)
-    meanwhile()
-    scores = {}
-    for event in read_events(stream):
-        for choice in event["choices"]:
-            scores.setdefault(choice["index"], []).extend(choice["logprobs"]["token_logprobs"])
-    return scores
-
-
 def killing(server, kind):
     return partial(os.kill, server.actor(kind)["pid"], signal.SIGKILL)
 
