@@ -55,12 +55,13 @@ class Offloader(Actor):
         ]
         reuse_freed_memory()
         self._windows = Windows(deployment, runtime.name)
-        self._storing = Storing(runtime, self._levels, self._announce)
+        self._storing = Storing(runtime, self._levels, model.tiers.read_timeout_s, self._announce)
         self._feed = BlockFeed(runtime.name, partial(self.send, self._router))
         # A tier that cannot say what it has lost would fill the router's index for ever.
         self._listed = {level.name: level.tier for level in self._levels if isinstance(level.tier, ListsKeys)}
         self._retentions: dict[Level, Retention] = {}
         self._passages: dict[str, Passage] = {}  # by scheduler
+        self._first_key: bytes | None = None
 
     def handle(self, message: object) -> None:
         match message:
@@ -102,6 +103,10 @@ class Offloader(Actor):
             log.warning("Cannot reach the memory of %s, so it has no KV tiers: %s", opening.scheduler, error)
             return
         self._passages[opening.scheduler] = passage = Passage(self.runtime, opening, window, self._model)
+        if self._first_key is None:
+            self._first_key = opening.model_key
+        # Weights that an update brought are not those of the path, and are expected to miss.
+        is_from_path = not self._model.generation and opening.model_key == self._first_key
         for level in self._levels:
             tier = level.tier
             if level not in self._retentions:
@@ -110,7 +115,7 @@ class Offloader(Actor):
                 self._retentions[level] = Retention(quota, level.retain)
                 self._describe(level, passage.stored_size(level), passage.block_size)
             level.run("use", partial(tier.use, [], 0), lambda *_, level=level: level.report())
-            if isinstance(tier, RecordsModels):
+            if is_from_path and isinstance(tier, RecordsModels):
                 note = partial(tier.note_model, opening.model_key, self._model.checkpoint.path)
                 level.run("write", note, partial(self._explain_misses, level))
 

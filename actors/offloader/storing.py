@@ -11,7 +11,8 @@ from greenroom.kv.tiers.tier import Block
 from greenroom.transport.actor import Runtime
 from greenroom.transport.messages import Offer, Store, Stored, TierChange, Wanted
 
-_POLL_S = 0.5  # for the tiers to say what they lack of a chain. One that takes longer goes without it
+# Of the read timeout, for the tiers to say what they lack of a chain. One that takes longer goes without it.
+_POLL_SHARE = 0.5
 
 
 @dataclass(eq=False)
@@ -24,10 +25,15 @@ class Poll:
 
 class Storing:
     def __init__(
-        self, runtime: Runtime, levels: list[Level], changed: Callable[[Passage, TierChange], None]
+        self,
+        runtime: Runtime,
+        levels: list[Level],
+        read_timeout_s: float,
+        changed: Callable[[Passage, TierChange], None],
     ) -> None:
         self._runtime = runtime
         self._levels = levels
+        self._poll_s = _POLL_SHARE * read_timeout_s
         self._changed = changed
 
     def poll(self, offer: Offer) -> None:
@@ -40,7 +46,7 @@ class Storing:
                 )
             else:
                 level.report(dropped_blocks=max(0, len(offer.chain) - offer.first))
-        self._runtime.post(Done(partial(self._close, poll)), _POLL_S if asked else 0)
+        self._runtime.post(Done(partial(self._close, poll)), self._poll_s if asked else 0)
 
     def store(self, store: Store, passage: Passage) -> None:
         def hand_out(blocks: list[Block] | None) -> None:

@@ -8,11 +8,12 @@ import pytest
 from greenroom.actors.offloader import actor, fetching, level
 from greenroom.actors.topologies import find_topology
 from greenroom.kv.feed import HINT_BYTES
+from greenroom.kv.tiers.disk import DiskTier
 from greenroom.kv.tiers.ram import RamTier
-from greenroom.kv.tiers.tier import TierError
+from greenroom.kv.tiers.tier import Block, TierError
 from greenroom.spec.block_layout import BlockLayout, LayerLayout
 from greenroom.spec.checkpoint import read_checkpoint
-from greenroom.spec.options import Deployment, ServedModel
+from greenroom.spec.options import Deployment, ServedModel, TierOptions
 from greenroom.transport.actor import PeerDown
 from greenroom.transport.messages import (
     BlockEvents,
@@ -47,7 +48,7 @@ class Faulty(RamTier):
 
 
 class Rig:
-    def __init__(self, checkpoint, monkeypatch, ram_blocks):
+    def __init__(self, checkpoint, monkeypatch, ram_blocks, disk=None, **model):
         self.now, self.jobs, self.timers, self.sent, self.counts = (
             100.0,
             defaultdict(deque),
@@ -56,7 +57,7 @@ class Rig:
             Counter(),
         )
         self.events = []
-        self.ram, self.disk = Faulty(ram_blocks * SIZE), Faulty(100 * SIZE)
+        self.ram, self.disk = Faulty(ram_blocks * SIZE), disk or Faulty(100 * SIZE)
         clock = SimpleNamespace(monotonic=lambda: self.now, perf_counter=self.tick)
         for module in (actor, fetching, level):
             monkeypatch.setattr(module, "time", clock)
@@ -69,7 +70,7 @@ class Rig:
             run_side_job=lambda job, thread: self.jobs[thread].append(job),
             ready=None,
         )
-        models = {"": ServedModel(checkpoint=checkpoint, names=())}
+        models = {"": ServedModel(checkpoint=checkpoint, names=(), **model)}
         self.actor = actor.Offloader(
             runtime, Deployment(topology=find_topology("default").with_offloader(""), models=models)
         )
@@ -121,7 +122,7 @@ def chain(name, length=4):
 
 @pytest.fixture
 def make(tiny, monkeypatch):
-    return lambda ram_blocks=100: Rig(read_checkpoint(tiny), monkeypatch, ram_blocks)
+    return lambda ram_blocks=100, **more: Rig(read_checkpoint(tiny), monkeypatch, ram_blocks, **more)
 
 
 def test_each_tier_goes_on_where_the_quicker_one_ends_and_is_sent_only_what_it_lacks(make):
@@ -308,6 +309,26 @@ def test_one_slow_hit_is_taken_for_a_hiccup(make):
 def test_a_tier_that_is_smaller_than_a_block_is_pointed_out(make, caplog):
     make(ram_blocks=0.5)
     assert "KV tier ram" in caplog.text and "holds no block" in caplog.text
+
+
+def test_the_tiers_have_half_the_read_timeout_to_say_what_they_lack(make):
+    rig, delays = make(tiers=TierOptions(read_timeout_s=60)), []
+    rig.actor.runtime.post = lambda message, delay_s: delays.append(delay_s)
+    assert rig.tell(Offer("scheduler", 1, chain("a"), 0, Scope(), None)) == Wanted(1, 0) and delays == [30]
+
+
+def test_weights_that_an_update_brought_are_not_taken_for_a_changed_checkpoint(make, tiny, tmp_path, caplog):
+    disk = DiskTier(tmp_path / "kv", 10**6)
+    disk.write([Block(bytes(range(32)), None, bytes(SIZE))])
+    rig = make(disk=disk)
+    rig.tell(OpenTiers("scheduler", rig.staging.info, b"updated", epoch=1))
+    make(disk=disk)  # the server starts again, on its command line's weights
+    assert "other weights" not in caplog.text
+    disk.note_model(b"overwritten", str(tiny))
+    make(disk=disk, generation=7)  # an offloader that restarts after an update
+    assert "other weights" not in caplog.text
+    make(disk=disk)
+    assert "other weights" in caplog.text
 
 
 def as_the_router_knows(events):
