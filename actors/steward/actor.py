@@ -168,7 +168,12 @@ class Steward(Actor):
         desk.commit(pause="wait" if order.mode == "wait" else "keep")
         if order.mode == "abort":
             desk.interrupt(Interrupt(aborts=True))
-        yield lambda: not desk.ledger.pause or (desk.is_heard and desk.report.is_quiet)
+
+        def has_stopped() -> bool:
+            will_go_on = desk.hold == "keep" and desk.ledger.pause == "wait"  # those that an update keeps
+            return desk.is_heard and desk.report.is_quiet and not will_go_on
+
+        yield lambda: not desk.ledger.pause or has_stopped()
         if not desk.ledger.pause:
             raise RequestError("The model was resumed before it had come to a stop.", status=409)
         if order.clears_cache and order.mode != "keep":

@@ -4,6 +4,7 @@ An engine never changes its weights. So an update is a fresh start bit for bit, 
 and no device ever holds two versions.
 """
 
+import contextlib
 import logging
 import os
 from pathlib import Path
@@ -162,8 +163,10 @@ class Engines:
 
 
 def _forget_pages(weights: Path) -> None:
+    """It is only advice, so a file system that refuses it is no error."""
     for path in [weights] if weights.is_file() else weights.glob("*.safetensors"):
-        with path.open("rb") as file:
-            if hasattr(os, "posix_fadvise"):
+        with contextlib.suppress(OSError), path.open("rb") as file:
+            with contextlib.suppress(OSError):  # as a read-only one may
                 os.fsync(file.fileno())  # since pages that are yet to be written would stay
+            if hasattr(os, "posix_fadvise"):
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

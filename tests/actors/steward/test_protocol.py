@@ -1,5 +1,6 @@
 """The steward, router and schedulers, under random orders, requests and crashes, in any order of messages."""
 
+import errno
 import json
 import random
 import shutil
@@ -170,6 +171,28 @@ def test_nothing_is_generated_from_a_pause_until_its_resumption(shelf, tmp_path,
     assert (len(cluster.tokens[early]), cluster.tokens[late], late in cluster.ends) == (count, [], False)
     done(cluster, Resume())
     cluster.assert_answered([late] if mode == "abort" else [early, late])
+
+
+def test_a_pause_that_waits_outlasts_an_update_that_holds_its_requests(shelf, tmp_path):
+    cluster = start(shelf, tmp_path)
+    id = submit(cluster, max_tokens=40)
+    cluster.run(until=lambda: cluster.tokens[id])
+    cluster.ask(UpdateFromFolder(str(shelf / "1"), "0:1"))
+    cluster.run()
+    pause = cluster.ask(Pause("wait", False))
+    cluster.run()
+    assert id not in cluster.ends and pause not in cluster.answers
+    cluster.settle()
+    assert (cluster.answers[pause].error, cluster.ends[id], len(cluster.tokens[id])) == (None, 200, 40)
+
+
+def test_deep_sleep_works_on_a_file_system_that_cannot_sync(shelf, tmp_path, monkeypatch):
+    def refuse(descriptor):
+        raise OSError(errno.EINVAL, "Invalid argument")
+
+    monkeypatch.setattr("os.fsync", refuse)
+    answer = done(start(shelf, tmp_path), Sleep(2, "abort"))
+    assert answer.is_sleeping and answer.error is None
 
 
 def test_a_reset_forgets_the_cached_blocks(shelf, tmp_path):
