@@ -9,19 +9,20 @@ reward, and hands the new weights to the server.
 import argparse
 import contextlib
 import os
+import re
 import secrets
-import socket
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
-from greenroom.workers.broadcast.sender import UpdateError, WeightSender
+from greenroom.workers.broadcast.sender import WeightSender
 
 SERVED_TYPE = torch.bfloat16  # of SmolLM2's checkpoint, and most others
 PROMPTS = ["What is 12 + 30?", "What is 7 times 8?", "In which year did the Second World War end?"]
@@ -34,23 +35,17 @@ def reward(text: str) -> float:
 
 @contextlib.contextmanager
 def serve(model: str) -> Iterator[WeightSender]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port, key = probe.getsockname()[1], secrets.token_hex(16)
-    command = [sys.executable, "-m", "greenroom.cli", "serve", model, "--port", str(port), "--no-access-log"]
+    key = secrets.token_hex(16)
+    command = [sys.executable, "-m", "greenroom.cli", "serve", model, "--port", "0", "--no-access-log"]
     command += ["--max-model-len", "256", "--kv-cache-size", "256MB", "--weight-cache", "off"]
-    with tempfile.TemporaryFile("w+") as log:
+    with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(command, env=os.environ | {"GREENROOM_ADMIN_KEY": key}, stderr=log)
         try:
-            server = WeightSender(f"http://127.0.0.1:{port}", key)
-            while process.poll() is None:
-                with contextlib.suppress(OSError, UpdateError):
-                    server.post("/resume")  # which succeeds once the model is loaded
-                    break
+            while not (ready := re.search(rb"Serving .* at (http://\S+),", Path(log.name).read_bytes())):
+                if process.poll() is not None:
+                    sys.exit(Path(log.name).read_text())
                 time.sleep(0.1)
-            else:
-                log.seek(0)
-                sys.exit(log.read())
-            yield server
+            yield WeightSender(ready[1].decode(), key)
         finally:
             process.terminate()
             process.wait()
