@@ -107,7 +107,11 @@ class Scripted(BaseHTTPRequestHandler):
         }.get(said, [{"content": said.upper()}])
         events = "".join(f"data: {json.dumps({'choices': [{'delta': delta}]})}\n\n" for delta in deltas)
         self.reply(200, events + ("" if said in ("cut", "stall") else "data: [DONE]\n\n"))
-        return self.rfile.read() if said == "stall" else None  # until the client leaves
+        # Until the client leaves. Python misses a signal that comes just as it goes to sleep, so wake it.
+        with contextlib.suppress(OSError):
+            while said == "stall" and not select.select([self.connection], [], [], 0.1)[0]:
+                self.wfile.write(b": still here\n\n")
+        return None
 
     def reply(self, status, text):
         self.send_response(status)

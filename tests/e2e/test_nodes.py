@@ -14,26 +14,29 @@ import zmq
 
 from greenroom.transport.curve import Curve, read_link_key, write_link_key
 from greenroom.transport.messages import PROTOCOL_VERSION
+from support.handbrake import Handbrake
 from support.proxy import Proxy, split
 from support.server import Node, Server, free_addresses, wait_until
-from support.serving import answer, body, frozen, read_events
+from support.serving import answer, body, read_events
 
 FLAGS = ("--served-model-name", "tiny", "--threads", 1, "--kv-cache-size", "16MB")
-LONG = {"max_tokens": 600}
+LONG = {"max_tokens": 200}
 HANDED_OVER = {"prompt": [3 + i % 400 for i in range(601)], "temperature": 0.9, "n": 2}
 
 
 class Cluster:
     """The node `front` has the gateway and no engine. Its file names `one`, which is behind a proxy."""
 
-    def __init__(self, folder, model, stack):
+    def __init__(self, folder, model, stack, hang_timeout_s=60):
         self.folder, self.model, self.key = folder, model, folder / "link.key"
+        self.brake, self._hang_timeout_s = Handbrake(folder), hang_timeout_s
         write_link_key(self.key)
         self.front_address, one_address, hidden, *self.spare = free_addresses(12)
         self.proxy = Proxy(one_address, hidden)
         stack.callback(self.proxy.close)
         path = self.topology("one", one_address, "a")
-        self.one = stack.enter_context(Node(path, "one", self.key, model, *FLAGS, "--listen", hidden))
+        one = Node(path, "one", self.key, model, *FLAGS, "--listen", hidden, env=self.brake.env)
+        self.one = stack.enter_context(one)
         self.one.wait_log("Node one runs its hosts")  # with no gateway yet
         self.start_front = lambda: stack.enter_context(Node(path, "front", self.key, model, *FLAGS))
         self.front = self.start_front()
@@ -55,7 +58,7 @@ class Cluster:
             {router} = {{ kind = "router", host = "front" }}
             [engines.{engine}]
             [supervision]
-            hang_timeout_s = 3
+            hang_timeout_s = {self._hang_timeout_s}
             drain_timeout_s = 1000
             """
         )
@@ -63,13 +66,19 @@ class Cluster:
 
     def joining(self, node, engine, key=None, model=None, **names):
         path = self.topology(node, self.spare.pop(), engine, **names)
-        return Node(path, node, key or self.key, model or self.model, *FLAGS)
+        return Node(path, node, key or self.key, model or self.model, *FLAGS, env=self.brake.env)
 
     def engines(self, field="state"):
         return {row["name"]: row[field] for row in self.front.get("/admin/engines")[1]["engines"]}
 
     def hosts(self, field):
         return {row["host"]: row[field] for row in self.front.actors()}
+
+    def stream(self):
+        """It has begun."""
+        stream = self.front.open("/v1/completions", body(stream=True, **LONG))
+        stream.peek(1)
+        return stream
 
 
 def text_of(stream):
@@ -100,6 +109,14 @@ def cluster(shared_cluster):
     assert "Traceback" not in shared_cluster.front.log() + shared_cluster.one.log()
 
 
+@pytest.fixture
+def impatient_cluster(tiny, tmp_path):
+    """Only for a test that waits for the timeout, since any stall may outlast it."""
+    with ExitStack() as stack:
+        yield (cluster := Cluster(tmp_path, tiny, stack, hang_timeout_s=3))
+        assert "Traceback" not in cluster.front.log() + cluster.one.log()
+
+
 def assert_stops_cleanly(node):
     assert node.process.wait(60) == 0
     assert node.processes() == list(node.folder.glob("greenroom-run-*")) == []
@@ -114,22 +131,22 @@ def test_each_node_runs_its_own_hosts_and_the_answer_is_the_plain_one(cluster, p
 
 
 @pytest.mark.parametrize("kind", ["cut", "one way"])
-def test_a_stream_outlives_a_broken_link_and_no_process_restarts(cluster, plain, kind):
+def test_a_stream_outlives_a_broken_link_and_no_process_restarts(request, plain, kind):
+    cluster = request.getfixturevalue("cluster" if kind == "cut" else "impatient_cluster")
     pids, replays = cluster.hosts("pid"), cluster.front.metric("greenroom:replays_total")
     nodes = {"one": cluster.front, "front": cluster.one}
-    downs = {other: node.log().count(f"Node {other} is down") for other, node in nodes.items()}
-    if kind == "one way":  # the way to the engine, which could finish a sequence that it already had
-        cluster.proxy.is_open.clear()
-    with frozen(pids["a"]):
-        stream = cluster.front.open("/v1/completions", body(stream=True, **LONG))
-        wait_until(lambda: cluster.engines("sequences")["a"])
+    with cluster.brake.on_answers():
+        stream = cluster.stream()
+        downs = {other: node.log().count(f"Node {other} is down") for other, node in nodes.items()}
         if kind == "cut":
             cluster.proxy.cut()
-    for other, node in nodes.items():
-        node.wait_log(f"Node {other} is down", downs[other] + 1)
-    if kind == "one way":
-        wait_until(lambda: cluster.hosts("state")["a"] == "unreachable")
-        cluster.proxy.is_open.set()
+        else:
+            cluster.proxy.is_open.clear()  # the way to the engine
+        for other, node in nodes.items():
+            node.wait_log(f"Node {other} is down", downs[other] + 1)
+        if kind == "one way":
+            wait_until(lambda: cluster.hosts("state")["a"] == "unreachable")
+            cluster.proxy.is_open.set()
     assert text_of(stream) == plain[0]["text"]
     cluster.front.wait_healthy()
     assert cluster.hosts("pid") == pids
@@ -138,10 +155,9 @@ def test_a_stream_outlives_a_broken_link_and_no_process_restarts(cluster, plain,
 
 def test_a_host_that_restarts_on_one_node_is_seen_to_on_the_other(cluster, plain):
     restarts = cluster.hosts("restarts")["a"]
-    with frozen(pid := cluster.hosts("pid")["a"]):
-        stream = cluster.front.open("/v1/completions", body(stream=True, **LONG))
-        wait_until(lambda: cluster.engines("sequences")["a"])
-        os.kill(pid, signal.SIGKILL)
+    with cluster.brake.on_answers():
+        stream = cluster.stream()
+        os.kill(cluster.hosts("pid")["a"], signal.SIGKILL)
     assert text_of(stream) == plain[0]["text"]
     assert cluster.hosts("restarts") == {"front": 0, "a": restarts + 1}
 
@@ -150,8 +166,8 @@ def test_a_node_joins_serves_and_finishes_its_stream_before_it_leaves(cluster, p
     with cluster.joining("two", "b") as two:
         wait_until(lambda: cluster.engines().get("b") == "serving")
         two.wait_log("Node one is up")  # which neither one's file nor two's says anything of
-        pids, replays = cluster.hosts("pid"), cluster.front.metric("greenroom:replays_total")
-        with frozen(pids["a"]), frozen(pids["b"]):
+        replays = cluster.front.metric("greenroom:replays_total")
+        with cluster.brake.on_answers():
             streams = []
             while not cluster.engines("sequences")["b"]:
                 streams.append(cluster.front.open("/v1/completions", body(stream=True, **LONG)))
@@ -199,13 +215,13 @@ def test_malformed_frames_and_another_version_disturb_no_stream(cluster, plain):
     newer = msgspec.msgpack.encode((PROTOCOL_VERSION + 1, "newer", cluster.spare.pop(), "Hello"))
     with closing(Curve(read_link_key(cluster.key))) as curve, curve.client(zmq.PUSH) as push:
         push.connect(f"tcp://{cluster.front_address}")
-        with frozen(pids["a"]):
-            stream = cluster.front.open("/v1/completions", body(stream=True, **LONG))
+        with cluster.brake.on_answers():
+            stream = cluster.stream()
             with socket.create_connection(split(cluster.front_address)) as browser:
                 browser.sendall(b"GET / HTTP/1.1\r\n\r\n" * 20)
             for frame in (b"", b"\xc1", b"\x91" * 100_000, newer[:-2], newer):
                 push.send(frame)
-        cluster.front.wait_log(f"node newer speaks protocol version {PROTOCOL_VERSION + 1}")
+            cluster.front.wait_log(f"node newer speaks protocol version {PROTOCOL_VERSION + 1}")
     assert text_of(stream) == plain[0]["text"]
     assert cluster.front.log().count("Ignored a malformed frame") == 1
     assert (cluster.hosts("pid"), cluster.front.log().count("is down")) == (pids, downs)

@@ -11,8 +11,9 @@ import pytest
 
 from greenroom.transport.curve import write_link_key
 from support.checkpoints import VOCAB_SIZE
+from support.handbrake import Handbrake
 from support.server import Node, Server, free_addresses, wait_until
-from support.serving import answer, frozen, killing, streamed, supervised
+from support.serving import answer, body, frozen, killing, read_events, supervised
 from support.tiny_families import TINY
 
 ADMIN_KEY = "an-admin-key-for-a-test"
@@ -27,12 +28,30 @@ SCHEMA = {
 
 
 @pytest.fixture(scope="module")
-def plain(tiny):
+def brake(tmp_path_factory):
+    return Handbrake(tmp_path_factory.mktemp("brake"))
+
+
+def streamed(server, brake, meanwhile=lambda: None):
+    """The scores of each choice of a stream, in the midst of which something happens."""
+    with brake.on_answers():
+        stream = server.open("/v1/completions", body(stream=True, n=6, max_tokens=300, logprobs=20))
+        stream.peek(1)
+        meanwhile()
+    scores = {}
+    for event in read_events(stream):
+        for choice in event["choices"]:
+            scores.setdefault(choice["index"], []).extend(choice["logprobs"]["token_logprobs"])
+    return scores
+
+
+@pytest.fixture(scope="module")
+def plain(tiny, brake):
     with Server(tiny, *SMALL) as server:
         return {
             "long": answer(server, **LONG),
             "grammar": answer(server, **SCHEMA),
-            "stream": streamed(server),
+            "stream": streamed(server, brake),
         }
 
 
@@ -40,17 +59,19 @@ def logprobs(choices):
     return [score for choice in choices for score in choice["logprobs"]["token_logprobs"]]
 
 
-def test_a_pipeline_keeps_every_bit_when_a_rank_dies_or_freezes(tiny, plain, tmp_path):
+def test_a_pipeline_keeps_every_bit_when_a_rank_dies_or_freezes(tiny, plain, brake, tmp_path):
     flags = (*supervised(tmp_path, "default", hang_timeout_s=3), "--pipeline-parallel-size", 2)
-    with Server(tiny, *flags, *SMALL) as server:
+    with Server(tiny, *flags, *SMALL, env=brake.env) as server:
         assert answer(server, **LONG) == plain["long"]
         assert answer(server, **SCHEMA) == plain["grammar"]
         for row in server.actors():
             sockets = psutil.Process(row["pid"]).net_connections("tcp")
             assert {each.laddr.ip for each in sockets} <= {"127.0.0.1", "::ffff:127.0.0.1"}
 
-        assert streamed(server, killing(server, "rank")) == plain["stream"]
-        assert server.actor("worker")["restarts"] == 1 and server.metric("greenroom:replays_total") > 0
+        restarts = server.actor("worker")["restarts"]  # a stall may have outlasted the short timeout
+        assert streamed(server, brake, killing(server, "rank")) == plain["stream"]
+        assert server.actor("worker")["restarts"] == restarts + 1
+        assert server.metric("greenroom:replays_total") > 0
 
         with frozen(server.actor("rank")["pid"]):
             assert answer(server, **LONG) == plain["long"]
@@ -72,7 +93,7 @@ def test_prefill_and_decode_engines_have_different_layouts(tiny, plain, tmp_path
         assert server.metric("greenroom:transferred_tokens_total") == 192
 
 
-def test_ranks_on_two_nodes_restart_together(tiny, plain, tmp_path):
+def test_ranks_on_two_nodes_restart_together(tiny, plain, brake, tmp_path):
     write_link_key(key := tmp_path / "key")
     one, other = free_addresses(2)
     (file := tmp_path / "topology.toml").write_text(f"""
@@ -84,12 +105,20 @@ def test_ranks_on_two_nodes_restart_together(tiny, plain, tmp_path):
         tokenizer = {{ host = "front" }}
         router = {{ host = "front" }}
     """)
-    with Node(file, "a", key, tiny, *SMALL) as server, Node(file, "b", key, tiny, *SMALL) as other_node:
+    with (
+        Node(file, "a", key, tiny, *SMALL, env=brake.env) as server,
+        Node(file, "b", key, tiny, *SMALL) as other_node,
+    ):
+
+        def leave():
+            other_node.process.terminate()
+            other_node.wait_log("Leaving the cluster")
+
         server.wait_healthy()
-        assert streamed(server, killing(server, "worker")) == plain["stream"]
+        assert streamed(server, brake, killing(server, "worker")) == plain["stream"]
         wait_until(lambda: server.actor("rank")["restarts"] == 1)
 
-        assert streamed(server, other_node.process.terminate) == plain["stream"]
+        assert streamed(server, brake, leave) == plain["stream"]
         assert other_node.process.wait() == 0
 
         changed = shutil.copytree(tiny, tmp_path / "changed")

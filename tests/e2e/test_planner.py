@@ -6,7 +6,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from support.server import Server, wait_until
-from support.serving import answer
+from support.serving import answer, frozen
 
 TOPOLOGY = """
 [engines.e]
@@ -36,15 +36,27 @@ def test_a_load_step_adds_an_engine_that_is_later_drained_and_no_request_fails(t
             while not is_over.is_set():
                 assert answer(server, max_tokens=64) == expected
 
+        def has_shared():
+            added = engines().get("e-2", {})
+            return added.get("placed", 0) >= 2 and added["state"] == "serving"
+
+        def kill_planner():
+            """Only while both engines serve. At any lull it would drain one, so it is frozen first."""
+            with frozen(pid := server.actor("planner")["pid"]):
+                if not has_shared():
+                    return False
+                assert server.metric("greenroom:pool_added_engines_total", role="both") >= 1
+                assert server.metric("greenroom:engine_kv_usage", engine="e-2") >= 0
+                is_over.set()
+                os.kill(pid, signal.SIGKILL)
+                return True
+
         expected, is_over = answer(server, max_tokens=64), threading.Event()
         with ThreadPoolExecutor(8) as pool:
             clients = [pool.submit(client) for _ in range(8)]
             try:
-                wait_until(lambda: engines().get("e-2", {}).get("placed", 0) >= 2)
-                assert server.metric("greenroom:pool_added_engines_total", role="both") >= 1
-                assert server.metric("greenroom:engine_kv_usage", engine="e-2") >= 0
                 # Its successor has to find out for itself that there is an engine to stop.
-                os.kill(server.actor("planner")["pid"], signal.SIGKILL)
+                wait_until(lambda: has_shared() and kill_planner())
             finally:
                 is_over.set()
         assert [each.exception() for each in clients] == [None] * 8

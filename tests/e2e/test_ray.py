@@ -7,12 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from support.handbrake import Handbrake
 from support.ray_cluster import RayCluster
 from support.server import Server, wait_until
-from support.serving import answer, body, frozen, read_events
+from support.serving import answer, body, read_events
 
 FLAGS = ("--served-model-name", "tiny", "--kv-cache-size", "16MB")
-LONG = {"max_tokens": 3000, "temperature": 0.9}
+LONG = {"max_tokens": 200, "temperature": 0.9}
 POOL = """
 [engines.e]
 max_replicas = 2
@@ -24,8 +25,13 @@ scale_down_after_s = 0.3
 
 
 @pytest.fixture(scope="module")
-def ray():
-    with RayCluster(1, 1) as cluster:
+def brake(tmp_path_factory):
+    return Handbrake(tmp_path_factory.mktemp("brake"))
+
+
+@pytest.fixture(scope="module")
+def ray(brake):
+    with RayCluster(1, 1, env=brake.env) as cluster:
         yield cluster
 
 
@@ -49,7 +55,7 @@ def begins_alike(server, plain):
 
 
 def test_streams_outlive_a_ray_node_whose_engine_is_replaced_and_nothing_outlives_the_driver(
-    tiny, ray, plain
+    tiny, ray, brake, plain
 ):
     flags = ("--topology", "replicas", "--routing", "round-robin", "--log-format", "json", "--no-access-log")
     with Server(tiny, *FLAGS, *flags, *ray.flags, env=ray.env) as server:
@@ -62,9 +68,9 @@ def test_streams_outlive_a_ray_node_whose_engine_is_replaced_and_nothing_outlive
         answer(server)
         if engines(server, "placed")[lost]:
             answer(server)
-        stream = server.open("/v1/completions", body(stream=True, **LONG))
-        first = json.loads(stream.readline().removeprefix(b"data: "))
-        with frozen(pids[lost]):
+        with brake.on_answers():
+            stream = server.open("/v1/completions", body(stream=True, **LONG))
+            first = json.loads(stream.readline().removeprefix(b"data: "))
             assert engines(server, "sequences")[lost] == 1
             doomed.kill()
         choices = [event["choices"][0] for event in (first, *read_events(stream))]
@@ -125,8 +131,9 @@ def test_the_planner_takes_room_from_ray_and_gives_it_back(tiny, ray, tmp_path):
         "--no-access-log",
     )
     with Server(tiny, *FLAGS, *flags, *ray.flags, env=ray.env) as server:
-        expected, is_over = answer(server, max_tokens=64), threading.Event()
+        # Before any request, since even one can fill an interval.
         assert hosts(server, "state")["e-2"] == "standby" and len(ray.ours()) == 3
+        expected, is_over = answer(server, max_tokens=64), threading.Event()
 
         def client():
             while not is_over.is_set():
@@ -139,6 +146,11 @@ def test_the_planner_takes_room_from_ray_and_gives_it_back(tiny, ray, tmp_path):
             finally:
                 is_over.set()
         assert [each.exception() for each in clients] == [None] * 4
-        # Its Ray actor is ended by nothing but the removal of its placement group.
-        wait_until(lambda: len(ray.ours()) == 3 and hosts(server, "state")["e-2"] == "standby")
-        assert server.get("/health") == (200, {"status": "ok"}) and "Traceback" not in server.log()
+
+        def is_given_back():
+            """Its Ray actor is ended by nothing but the removal of its placement group."""
+            is_off = len(ray.ours()) == 3 and hosts(server, "state")["e-2"] == "standby"
+            return is_off and server.get("/health") == (200, {"status": "ok"})
+
+        wait_until(is_given_back)  # the last requests may have started it once more
+        assert "Traceback" not in server.log()

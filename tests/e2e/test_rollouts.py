@@ -1,6 +1,5 @@
 """Pause, sleep, weight updates and adapters, on one server with two engines, two gateways and KV tiers."""
 
-import contextlib
 import os
 import shutil
 import signal
@@ -49,13 +48,13 @@ def new(tiny, tmp_path_factory):
 def shared(tiny, tmp_path_factory):
     layout = ("--topology", "pd", "--disaggregate", "always", "--api-server-count", 2)
     folder, lora = tmp_path_factory.mktemp("shared"), ("--enable-lora", "--max-loras", 2)
-    tiers = ("--kv-ram-size", "32MB", "--kv-disk-dir", folder / "kv")
+    tiers = ("--kv-ram-size", "32MB", "--kv-disk-dir", folder / "kv", "--kv-read-timeout", 60)
     with steerable(folder, tiny, *FLAGS, *layout, *tiers, *lora) as running:
         running.wait_engines(2)
         running.first_answer = complete(running)
         assert running.first_answer["weight_version"] == "default"
         yield running
-        assert "Traceback" not in running.log()
+        assert "Traceback" not in running.log() and "with other weights" not in running.log()
 
 
 @pytest.fixture
@@ -160,8 +159,9 @@ def test_an_engine_that_dies_on_the_new_weights_undoes_the_update(server, on_old
         )
 
     with ThreadPoolExecutor() as pool:
-        updating = pool.submit(update, server, new.folder)
-        os.kill(wait_until(new_worker), signal.SIGKILL)
+        with server.brake.on_starts():
+            updating = pool.submit(update, server, new.folder)
+            os.kill(wait_until(new_worker), signal.SIGKILL)
         status, reply = updating.result()
     assert status == 500 and "could not start on the new weights" in reply["error"]["message"]
     reply = complete(server)
@@ -179,7 +179,8 @@ def test_an_update_equals_a_fresh_start_and_a_kept_stream_names_both_versions(se
     assert update(server, tmp_path / "step", weight_version="step-1")[1]["weight_version"] == "step-1"
     shutil.rmtree(tmp_path / "step")
     assert order(server, "/is_paused", method="GET")[1] == {"is_paused": True}
-    assert server.get("/health") == (200, {"status": "ok", "resting": {"tiny": "paused"}})
+    # The other gateway hears of the hosts from the supervisor, and not with the order's answer.
+    wait_until(lambda: server.get("/health") == (200, {"status": "ok", "resting": {"tiny": "paused"}}))
     assert order(server, "/resume") == (200, {"status": "resumed"})
 
     for model, wanted in (("mine", bits(complete(new.fresh, model="first"))), ("tiny", new.answer)):
@@ -285,7 +286,7 @@ def test_sleep_ends_the_engines_and_all_that_was_ordered_outlives_every_actor(se
 
 def test_a_broadcast_is_atomic(server, on_new, tiny, new):
     first = load_file(tiny / "model.safetensors")
-    sender = WeightSender(server.url, ADMIN_KEY)
+    sender = WeightSender(server.url, ADMIN_KEY, timeout_s=3600)
     with pytest.raises(UpdateError, match="NaN"):
         sender.send(first | {NORM: torch.full((96,), torch.nan)})
 
@@ -301,9 +302,9 @@ def test_a_broadcast_is_atomic(server, on_new, tiny, new):
                     raise KeyboardInterrupt
                 yield tensor
 
-    with contextlib.suppress(KeyboardInterrupt):
+    with pytest.raises(KeyboardInterrupt) as kept:  # its traceback must not hold the group open
         sender.send(Dying(first))
-    assert order(server, "/finish_weight_update")[0] == 409
+    assert order(server, "/finish_weight_update")[0] == 409 and kept.tb
     reply = complete(server)
     assert (bits(reply), reply["weight_version"]) == (new.answer, "step-1")
 

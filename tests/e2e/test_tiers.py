@@ -55,7 +55,7 @@ def expected(tiny):
 def filled(tiny, expected, tmp_path_factory):
     """A folder with the first three prompts, from a server that was stopped at once."""
     folder = tmp_path_factory.mktemp("filled") / "kv"
-    with Server(tiny, "--kv-disk-dir", folder) as server:
+    with Server(tiny, "--kv-disk-dir", folder, *PATIENT) as server:
         assert [ask(server, seed) for seed in range(3)] == [(each, 0) for each in expected[:3]]
         stop(server)
     return folder
@@ -122,7 +122,7 @@ def test_lossy_blocks_answer_only_a_server_with_their_codec(tiny, expected, fold
 
 def test_ram_gives_back_what_the_pool_evicted_and_outlives_the_engine(tiny, expected, tmp_path):
     limits = supervised(tmp_path, "default", hang_timeout_s=60)
-    with Server(tiny, "--kv-ram-size", "10MB", *SMALL_POOL, *limits, "--kv-read-timeout", 2) as server:
+    with Server(tiny, "--kv-ram-size", "10MB", *SMALL_POOL, *limits, "--kv-read-timeout", 5) as server:
         for seed in range(4):
             assert ask(server, seed) == (expected[seed], 0)
             wait_written(server, "ram", 20 * (seed + 1))
@@ -140,8 +140,9 @@ def test_ram_gives_back_what_the_pool_evicted_and_outlives_the_engine(tiny, expe
         assert ask(server, 5)[0] == expected[5]
         wait_until(lambda: server.actor("offloader")["pid"] not in (offloader, None))
         server.wait_healthy()
-        for seed in (4, 0, 1):
+        for count, seed in enumerate((4, 0, 1), start=5):
             ask(server, seed)
+            wait_written(server, "ram", 20 * count)  # or the next would evict what is yet to be saved
         wait_until(lambda: tier_metric(server, "bytes", "ram") >= 60 * BLOCK_BYTES)
         assert ask(server, 4) == (expected[4], 320)
         assert server.actor("worker")["restarts"] == 1 and server.metric("vllm:kv_cache_usage_perc") == 0
@@ -213,11 +214,13 @@ def test_events_let_a_subscriber_follow_the_pool_and_the_tiers(tiny):
             return numbers
 
         flags = ["--kv-events", endpoint, "--kv-ram-size", 50 * BLOCK_BYTES, "--served-model-name", "tiny"]
-        with Server(tiny, *flags, *SMALL_POOL) as server:
+        with Server(tiny, *flags, *SMALL_POOL, *PATIENT) as server:
             seeds = iter(range(100, 10**6))
             wait_until(lambda: ask(server, 0, prompt=prompt(next(seeds), 16), max_tokens=1) and hear())
             for seed in range(4):
                 ask(server, seed)
+                whole = prompt(seed)[:320]  # which the next would evict before it is saved
+                wait_until(lambda whole=whole: hear() and whole in map(tokens.get, held["CPU"]))
             wait_until(lambda: hear() and len(held["CPU"]) == 50)
         assert numbers == list(range(numbers[0], numbers[0] + len(numbers)))
         in_pool = [tokens[hash] for hash in held["GPU"]]

@@ -303,7 +303,9 @@ def test_two_processes_share_one_bound(folder, caplog):
     capacity = 60 * PAGE
     tier, seen = DiskTier(folder, capacity), set()
     with writer(folder, capacity, 0), writer(folder, capacity, 500):
-        for number in range(40):
+        for number in range(12_000):  # which only writers that are stuck would use up
+            if number >= 40 and len(seen) > 60:
+                break
             time.sleep(0.01)
             read(tier, written_by_writer(number))
             with holding_lock(folder):

@@ -115,8 +115,8 @@ class RayNode:
 class RayCluster:
     """`with RayCluster(2, 1) as ray:` has a head with two CPUs, and one more node with one."""
 
-    def __init__(self, head_cpus, *other_cpus):
-        self.nodes, self._cpus = [], (head_cpus, other_cpus)
+    def __init__(self, head_cpus, *other_cpus, env=None):
+        self.nodes, self._cpus, self.env = [], (head_cpus, other_cpus), ENVIRONMENT | (env or {})
 
     def __enter__(self):
         with contextlib.ExitStack() as stack:
@@ -125,7 +125,7 @@ class RayCluster:
             stack.callback(shutil.rmtree, self.folder, ignore_errors=True)
             stack.callback(lambda: [node.kill() for node in reversed(self.nodes)])
             [self.address] = free_addresses(1)
-            self.env = ENVIRONMENT | {"RAY_TMPDIR": str(self.folder), "RAY_AUTH_TOKEN": secrets.token_hex(16)}
+            self.env |= {"RAY_TMPDIR": str(self.folder), "RAY_AUTH_TOKEN": secrets.token_hex(16)}
             self.flags = ("--launcher", "ray", "--ray-address", self.address)
             port = int(self.address.rpartition(":")[2])
             self.nodes.append(RayNode(self, num_cpus=self._cpus[0], gcs_server_port=port))

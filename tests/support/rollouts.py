@@ -6,44 +6,12 @@ import shutil
 
 from safetensors.torch import load_file, save_file
 
+from support.handbrake import POSITION, Handbrake
 from support.server import Server
-from support.serving import with_worker
 
 ADMIN_KEY = "admin-key-for-tests-0123456789"
-PROMPT = list(range(5, 75))  # several blocks long
+PROMPT = list(range(5, POSITION - 3))  # several blocks long, and 8 tokens short of the brake
 STREAM_TOKENS = 100
-# While the file `brake` exists, it puts off a step some way into an answer, and all that follows. While
-# the file `broken` does, it cannot start on any weights but those that are named there.
-_BRAKED_WORKER = """
-    import pathlib
-    from greenroom.spec.errors import SetupError
-
-    BRAKE = pathlib.Path({brake!r})
-
-    class Odd(Worker):
-        put_off = ()
-
-        def __init__(self, runtime, deployment):
-            broken, path = BRAKE.with_name("broken"), deployment.model_of(runtime.name).checkpoint.path
-            if broken.exists() and broken.read_text() != path:
-                raise SetupError("These weights do not load.")
-            super().__init__(runtime, deployment)
-
-        def handle(self, message):
-            if message == "look" and BRAKE.exists():
-                self.post("look", 0.01)
-            elif message == "look":
-                messages, self.put_off = self.put_off, ()
-                for each in messages:
-                    super().handle(each)
-            elif self.put_off:
-                self.put_off += (message,)
-            elif isinstance(message, Step) and any(s[1] >= {at} for s in message.spans) and BRAKE.exists():
-                self.put_off = (message,)
-                self.post("look", 0.01)
-            else:
-                super().handle(message)
-"""
 
 
 def trained(source, seed):
@@ -99,21 +67,18 @@ def cached(reply):
 
 
 def steerable(folder, model, *flags):
-    """A server with an admin key, and with the files `brake` and `broken` in this folder."""
-    source = _BRAKED_WORKER.format(brake=str(folder / "brake"), at=len(PROMPT) + 8)
-    server = Server(model, *flags, "--admin-key", ADMIN_KEY, env=with_worker(folder, source))
-    server.brake, server.broken = folder / "brake", folder / "broken"
+    """A server with an admin key, and a `brake` in this folder."""
+    brake = Handbrake(folder)
+    server = Server(model, *flags, "--admin-key", ADMIN_KEY, env=brake.env)
+    server.brake = brake
     return server
 
 
 @contextlib.contextmanager
 def midway(server, **fields):
     """A stream that has begun, and cannot end within the block, however quick or slow the machine."""
-    server.brake.touch()
-    try:
+    with server.brake.on_answers():
         yield Stream(server, **fields)
-    finally:
-        server.brake.unlink()
 
 
 class Stream:

@@ -3,7 +3,6 @@
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import tempfile
 import time
@@ -12,6 +11,8 @@ from urllib.parse import quote
 
 import pytest
 import valkey
+
+from support.server import PATIENCE_S, free_addresses
 
 FETCHED = Path(__file__).parents[2] / "build/valkey/bin"
 
@@ -78,7 +79,7 @@ class ValkeyServer:
                 stdout=output,
                 stderr=output,
             )
-        deadline = time.monotonic() + 20
+        deadline = time.monotonic() + PATIENCE_S
         while self._process.poll() is None and time.monotonic() < deadline:
             try:
                 self.client.ping()
@@ -90,9 +91,8 @@ class ValkeyServer:
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    [address] = free_addresses(1)
+    return int(address.rpartition(":")[2])
 
 
 @pytest.fixture(name="store")

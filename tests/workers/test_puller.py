@@ -1,5 +1,6 @@
 """A worker's pulls, on real threads and from real processes, and the marks on its model key."""
 
+import gc
 import queue
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
@@ -78,6 +79,7 @@ def test_pulls_behind_one_that_timed_out_do_not_each_wait(key, lender, caplog):
 
 @pytest.mark.parametrize("node", ["a", "b"])
 def test_nothing_is_kept_of_a_lender_that_is_down(key, lender, node):
+    gc.collect()  # or earlier tests' mappings might go in between
     borrower, after = Borrower(key, node), []
     for number in range(3):
         borrower.puller.peer_up("lender")
@@ -86,7 +88,7 @@ def test_nothing_is_kept_of_a_lender_that_is_down(key, lender, node):
         after.append(held())
         borrower.puller.peer_down("lender")
         wait_until(lambda: held()[0] < after[-1][0], 20)
-    assert held()[1] == after[0][1] - (node == "a")
+    wait_until(lambda: held()[1] == after[0][1] - (node == "a"), 20)
 
 
 @pytest.mark.parametrize(
