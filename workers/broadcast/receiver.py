@@ -4,7 +4,6 @@ It has a process of its own, so that no engine imports torch for it or waits on 
 """
 
 from collections.abc import Callable
-from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
@@ -16,7 +15,8 @@ from greenroom.spec.safetensors_index import index_safetensors
 from greenroom.spec.tensor_types import TENSOR_TYPES
 from greenroom.transport.actor import Actor, Runtime
 from greenroom.transport.messages import JoinTrainer, Received, ReceiveTensors, Trainer
-from greenroom.workers.broadcast.group import ARRIVED, C10D, Group, as_bytes
+from greenroom.workers.broadcast.group import ARRIVED, Group, as_bytes
+from greenroom.workers.parallel.process_groups import C10D, join_store
 
 
 class Receiver(Actor):
@@ -39,11 +39,9 @@ class Receiver(Actor):
         device = self._card if trainer.backend == "nccl" else "cpu"
         if trainer.backend == "nccl" and (device == "cpu" or not C10D.is_nccl_available()):
             raise SetupError("NCCL needs a GPU, and this model has none. Use gloo.")
-        store = C10D.TCPStore(trainer.address, trainer.port, timeout=timedelta(seconds=trainer.timeout_s))
+        store = join_store(trainer.address, trainer.port, trainer.timeout_s)
         store.set(ARRIVED, "")
-        self._group = Group(
-            store, trainer.rank, trainer.world_size, trainer.backend, device, trainer.timeout_s
-        )
+        self._group = Group(store, trainer.rank, trainer.world_size, device, trainer.timeout_s)
 
     def _receive(self, order: ReceiveTensors) -> None:
         if (group := self._group) is None:

@@ -5,18 +5,17 @@ sender.send(model.state_dict(), version="step-1")
 """
 
 import json
-import socket
 import urllib.error
 import urllib.parse
 import urllib.request
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from datetime import timedelta
 from typing import Any
 
 import torch
 
-from greenroom.workers.broadcast.group import ARRIVED, C10D, Group
+from greenroom.workers.broadcast.group import ARRIVED, Group
+from greenroom.workers.parallel.process_groups import serve_store
 
 _HTTP = urllib.request.build_opener(urllib.request.ProxyHandler({}))  # the admin key goes to no proxy
 _POLL_S = 0.02
@@ -64,7 +63,7 @@ class WeightSender:
         They are named as in the checkpoint. After an error, the next call connects afresh.
         """
         try:
-            group = self._start()
+            self._start()
             info = {
                 "names": list(tensors),
                 "dtype_names": [str(tensor.dtype).removeprefix("torch.") for tensor in tensors.values()],
@@ -72,16 +71,18 @@ class WeightSender:
             }
 
             def broadcast(_: Future[Any]) -> None:
+                assert self._group
                 for tensor in tensors.values():
-                    group.broadcast(tensor.detach().to(self._device).contiguous(), source=0)
+                    self._group.broadcast(tensor.detach().to(self._device).contiguous(), source=0)
 
             self._together("/update_weights", {"update_info": info}, broadcast)
             return str(self.post("/finish_weight_update", {"weight_version": version})["weight_version"])
         except BaseException:
+            # No local names them, or the traceback would keep the group open and the server waiting.
             self._group = self._store = None
             raise
 
-    def _start(self) -> Group:
+    def _start(self) -> None:
         if self._group:
             try:
                 self.post("/start_weight_update")
@@ -90,30 +91,17 @@ class WeightSender:
         if not self._group:
             self._connect()
             self.post("/start_weight_update")
-        assert self._group is not None
-        return self._group
 
     def _connect(self) -> None:
-        self._store, backend = None, "gloo" if self._device == "cpu" else "nccl"
-        family = socket.AF_INET6 if ":" in self._address else socket.AF_INET
-        listener = socket.create_server(
-            (self._address, self._port), family=family
-        )  # torch's is on every interface
-        port, timeout = listener.getsockname()[1], timedelta(seconds=self._timeout_s)
-        self._store = store = C10D.TCPStore(
-            self._address,
-            port,
-            is_master=True,
-            timeout=timeout,
-            wait_for_workers=False,
-            master_listen_fd=listener.detach(),
-        )
+        self._store = None  # which frees its port
+        self._store = serve_store(self._address, self._port, self._timeout_s)
+        port, backend = self._store.port, "gloo" if self._device == "cpu" else "nccl"
 
         def meet(answer: Future[Any]) -> None:
-            while not store.check([ARRIVED]):
+            while not self._store.check([ARRIVED]):
                 if wait([answer], _POLL_S).done and answer.exception():
                     return
-            self._group = Group(store, 0, 2, backend, self._device, self._timeout_s)
+            self._group = Group(self._store, 0, 2, self._device, self._timeout_s)
 
         info = {"master_address": self._address, "master_port": port, "rank_offset": 1, "world_size": 2}
         info |= {"backend": backend, "timeout_s": self._timeout_s}

@@ -1,23 +1,18 @@
 """The collectives of one rank, through torch.distributed: NCCL between cards, and gloo for all else."""
 
-import os
-import socket
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
-from datetime import timedelta
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-import torch.distributed as distributed
 
 from greenroom.kernels.ops import Vector
 from greenroom.kernels.parallel_ops import Rows
 from greenroom.spec.errors import SetupError
 from greenroom.spec.parallel import Share
+from greenroom.workers.parallel.process_groups import join_store, open_group, serve_store
 from greenroom.workers.patience import Patience
 
-_C10D: Any = distributed  # its stubs lack what builds a group on a chosen address
 _TRADE = 1  # the tag of a collective's transfers. That of a plain send is 0
 
 
@@ -33,49 +28,30 @@ class Collectives:
         self._keeps_order = True
 
     def listen(self, address: str, timeout_s: float) -> int:
-        """For rank 0. Returns the store's port. Left to itself, torch would listen on every interface."""
-        family = socket.AF_INET6 if ":" in address else socket.AF_INET
-        listener = socket.create_server((address, 0), family=family)
-        port: int = listener.getsockname()[1]
-        self._store = _C10D.TCPStore(
-            address,
-            port,
-            is_master=True,
-            timeout=timedelta(seconds=timeout_s),
-            wait_for_workers=False,
-            master_listen_fd=listener.detach(),
-        )
-        return port
+        """For rank 0. Returns the store's port."""
+        self._store = serve_store(address, 0, timeout_s)
+        return int(self._store.port)
 
     def connect(
         self, store_at: tuple[str, int], address: str, timeout_s: float, device: str, exact: bool
     ) -> None:
         """On the thread that runs the steps. No collective will wait for longer than the timeout."""
-        share, layout, timeout = self._share, self._share.layout, timedelta(seconds=timeout_s)
+        share, layout = self._share, self._share.layout
         self._keeps_order = exact or device == "cpu"
 
-        def open_group(size: int, on_host: bool) -> Any:
+        def join(size: int, on: str) -> Any:
             ranks = share.neighbours(size)
-            store = _C10D.PrefixStore(f"{ranks}/{on_host}", self._store)
-            if on_host:
-                options = _C10D.ProcessGroupGloo._Options()
-                options._devices = [_gloo_device(address)]
-                options._threads, options._timeout = 1, timeout
-                return _C10D.ProcessGroupGloo(store, ranks.index(share.rank), size, options)
-            options = _C10D.ProcessGroupNCCL.Options()
-            options._timeout = timeout
-            group = _C10D.ProcessGroupNCCL(store, ranks.index(share.rank), size, options)
-            group.allreduce([torch.zeros(1, device=device)]).wait()  # it connects at its first use
-            return group
+            name, rank = f"{ranks}/{on == 'cpu'}", ranks.index(share.rank)
+            return open_group(
+                self._store, name, rank=rank, size=size, address=address, device=on, timeout_s=timeout_s
+            )
 
-        if address == "127.0.0.1":
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         with self._together():
-            self._store = self._store or _C10D.TCPStore(*store_at, timeout=timeout)
+            self._store = self._store or join_store(*store_at, timeout_s)
             for size in sorted({layout.num_ranks, layout.tensor, layout.context} - {1}):
-                self._groups[size] = open_group(size, on_host=device == "cpu")
+                self._groups[size] = join(size, device)
             everyone = self._groups[layout.num_ranks]
-            self._on_host = everyone if device == "cpu" else open_group(layout.num_ranks, on_host=True)
+            self._on_host = everyone if device == "cpu" else join(layout.num_ranks, "cpu")
 
     def send(self, rows: Rows, rank: int) -> None:
         tensor = torch.as_tensor(rows).contiguous()
@@ -186,18 +162,6 @@ class Collectives:
                 f"Rank {self._share.rank} lost touch with another: {str(error).splitlines()[0]}",
                 "See that rank's log. Between machines, ranks must reach each other on any port.",
             ) from None
-
-
-def _gloo_device(address: str) -> Any:
-    """Its thread spins for a lock that the sender holds, so it must not take the sender's core on waking."""
-
-    def create() -> Any:
-        with suppress(OSError):
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # which that thread inherits
-        return _C10D.ProcessGroupGloo.create_device(hostname=address)
-
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(create).result()
 
 
 def spare_the_cores() -> None:
