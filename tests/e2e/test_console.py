@@ -12,11 +12,19 @@ from playwright.sync_api import expect, sync_playwright
 from support.chat_models import THINKER, tool
 from support.records import ADMIN, OTHER, OWN, KeyedServer
 from support.server import PATIENCE_S, Server, wait_until
-from support.serving import body, killing
+from support.serving import body, killing, with_worker
 
 STATIC = Path(__file__).parents[2] / "gateway/console/static"
 HOSTILE = "<img src=x onerror=alert(1)><script>alert(2)</script></p>&amp;<a href=javascript:alert(3)>x</a>"
 HURRY = "{ const wait = setTimeout; setTimeout = (then, ms) => wait(then, ms / 5) }"  # it then polls faster
+# Several answers at once then outlast the test's patience, and never come faster than the page reads.
+PACED_WORKER = """
+    class Odd(Worker):
+        def handle(self, message):
+            if isinstance(message, Step) and len(message.spans) > 1:
+                time.sleep(0.04)
+            super().handle(message)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +38,8 @@ def browser():
 
 def serving(folder, tiny):
     sizes = ("--kv-ram-size", "16MB", "--kv-cache-size", "16MB")
-    with KeyedServer(folder, tiny, "--record", *sizes, "--chat-template", THINKER.template) as running:
+    flags = ("--record", *sizes, "--chat-template", THINKER.template)
+    with KeyedServer(folder, tiny, *flags, env=with_worker(folder, PACED_WORKER)) as running:
         yield running
         assert "Traceback" not in running.log()
 
@@ -139,14 +148,23 @@ def test_reasoning_tool_calls_stopping_and_refusals(page, server):
     expect(answer.get_by_role("alert")).to_have_text(f"`{HOSTILE}` is not supported.")
     expect(page.locator("#prompt")).to_have_value("Refused")
 
-    answer = send(page, "Endless", max_tokens=3900, ignore_eos=True, n=64)
+    answer = send(page, "Endless", max_tokens=3900, ignore_eos=True, n=4)
     expect(answer.locator("> .text")).not_to_be_empty()
-    expect(page.locator("[data-kind=router]")).to_contain_text("64 open")
+    expect(page.locator("[data-kind=router]")).to_contain_text("4 open")
     expect(page.locator("#queue strong")).to_have_text(re.compile(r"^[1-9]\d* running"))
     expect(page.locator("#throughput strong")).to_have_text(re.compile(r"^[1-9].* tok/s"))
     page.press("#prompt", "Escape")
     expect(answer.locator("footer")).to_contain_text("stopped")
     assert server.find_record("Endless")["outcome"] == "aborted"
+
+
+def test_the_log_follows_a_long_answer(page, server):
+    visit(page, server)
+    answer = send(page, "Long", structured_outputs={"choice": ["Line\n" * 60]}, max_tokens=400)
+    expect(answer.locator("footer")).to_contain_text("tokens")
+    log = page.locator("#messages")
+    wait_until(lambda: log.evaluate("log => log.scrollHeight - log.scrollTop - log.clientHeight < 60"))
+    assert log.evaluate("log => log.scrollTop") > 0
 
 
 def test_it_asks_for_a_key_and_shows_each_key_its_own(page, server):
@@ -177,7 +195,7 @@ def test_polling_outlives_a_state_that_cannot_be_drawn(page, server):
 
 
 def test_restarts_show_and_the_tiers_count_their_hits(unused_server, page):
-    server = unused_server  # a long stream of another test may have been held, and read back from the tier
+    server = unused_server  # whose counters no other test has moved
     request = body(prompt=list(range(10, 75)), max_tokens=1)
     assert server.post("/v1/completions", request)[0] == 200
     visit(page, server)

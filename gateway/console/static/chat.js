@@ -11,6 +11,7 @@ const [log, prompt, settings] = ["messages", "prompt", "settings"].map(byId);
 let history = [];
 let running = null; // the AbortController of the open request
 let isRecording = false;
+let hasMeasured = false; // the log, in this frame
 
 export const noteRecording = (isOn) => (isRecording = isOn);
 
@@ -51,10 +52,17 @@ function requestBody(messages) {
   return { ...body, ...extraFields(), messages: all, stream: true, stream_options: { include_usage: true } };
 }
 
+/** It measures and scrolls once a frame. Each takes a layout, and one for every chunk can freeze the page. */
 function following(change) {
-  const isAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < NEAR_END;
+  if (!hasMeasured) {
+    const isAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < NEAR_END;
+    hasMeasured = true;
+    requestAnimationFrame(() => {
+      hasMeasured = false;
+      if (isAtEnd) log.scrollTop = log.scrollHeight;
+    });
+  }
   change();
-  if (isAtEnd) log.scrollTop = log.scrollHeight;
 }
 
 function setRunning(controller) {
