@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 from greenroom.cli.main import main
 from support import mcp_server
 from support.adapters import write_adapter
+from support.brake import POSITION, Brake
 from support.chat_models import tool
 from support.encoders import write_encoder
 from support.records import ADMIN, OTHER, OWN, KeyedServer
@@ -22,6 +23,7 @@ from support.serving import body, frozen, read_events
 
 TOPOLOGY = """
 version = 1
+supervision = {{ hang_timeout_s = 120, lease_s = 120 }}
 [engines]
 prefill = {{ role = "prefill" }}
 decode = {{ role = "decode" }}
@@ -34,15 +36,18 @@ breadth_schedule = [2]
 draft_tokens = 4
 [semantic_cache]
 encoder = "encoder"
+encoder_timeout_s = 120
 [upstreams.far]
 url = "{upstream}"
 model = "far"
 [mcp.calc]
 command = {command}
 tools = ["add"]
+connect_timeout_s = 120
 [auto]
 default = "tiny"
 encoder = "encoder"
+encoder_timeout_s = 120
 [auto.signals.zebras]
 type = "similarity"
 examples = ["The operator's zebra"]
@@ -82,11 +87,16 @@ def folder(tmp_path_factory, upstream):
 
 
 @pytest.fixture(scope="module")
-def server(tiny, folder):
+def brake(tmp_path_factory):
+    return Brake(tmp_path_factory.mktemp("brake"))
+
+
+@pytest.fixture(scope="module")
+def server(tiny, folder, brake):
     flags = ("--topology", folder / "served.toml", "--record-dir", folder / "kept", "--api-server-count", 2)
     flags += ("--disaggregate", "always", "--kv-ram-size", "16MB", "--kv-cache-size", "8MB")
     flags += ("--enable-lora", "--no-enable-auto-tool-choice")
-    with KeyedServer(folder, tiny, *flags) as running:
+    with KeyedServer(folder, tiny, *flags, env=brake.env) as running:
         running.wait_engines(3)
         yield running
         assert "Traceback" not in running.log()
@@ -114,6 +124,13 @@ def recorded(server, path, request):
     status, answer = server.post(path, request)
     assert status == 200, answer
     return answer, server.record(answer["id"])
+
+
+def wait_on_disk(folder, text):
+    def lines():
+        return (line for file in (folder / "kept").iterdir() for line in file.read_bytes().split(b"\n")[:-1])
+
+    wait_until(lambda: any(text.encode() in line for line in lines()))
 
 
 def saved(path, record):
@@ -199,8 +216,8 @@ def test_failed_and_aborted_requests_are_recorded(server, replay):
 
 
 def test_an_answer_that_an_operator_ended_replays_as_far_as_it_went(server, replay):
-    stream = server.open("/v1/completions", body(stream=True, n=4, max_tokens=4000))
-    stream.peek(1)
+    stream = server.open("/v1/completions", body(stream=True, n=4, max_tokens=4000, logprobs=20))
+    stream.peek(1)  # no socket holds the rest, so it cannot end unread
     assert server.call(ADMIN, "/pause?mode=abort", {})[0] == server.call(ADMIN, "/resume", {})[0] == 200
     last = read_events(stream)[-1]
     assert last["choices"][0]["finish_reason"] == "abort"
@@ -209,11 +226,10 @@ def test_an_answer_that_an_operator_ended_replays_as_far_as_it_went(server, repl
 
 def test_a_replay_that_an_operator_ends_is_not_called_different(server):
     _, record = recorded(server, "/v1/completions", body())
-    record["request"] |= {"max_tokens": 4000, "settings": record["request"]["settings"] | {"n": 8}}
-    generated = server.metric("vllm:generation_tokens_total")
+    record["request"] |= {"max_tokens": 4000, "settings": record["request"]["settings"] | {"n": 128}}
     with ThreadPoolExecutor() as pool:
         result = pool.submit(server.post, "/records/replay", {"record": record})
-        wait_until(lambda: server.metric("vllm:generation_tokens_total") > generated)
+        wait_until(lambda: sum(row["sequences"] for row in server.get("/admin/engines")[1]["engines"]) == 128)
         assert server.call(ADMIN, "/pause?mode=abort", {})[0] == server.call(ADMIN, "/resume", {})[0] == 200
         assert result.result()[0] == 503
 
@@ -285,7 +301,7 @@ def test_another_policy_is_tried_without_generating(server, replay, folder):
     assert replay("--all", "--topology", folder / "served.toml")[0] == 0
     line = f"{answer['id']}: changed: was tiny (default), would be panel (think).\n"
     assert replay(answer["id"], "--topology", folder / "changed.toml") == (1, line)
-    wait_until(lambda: any(answer["id"] in file.read_text() for file in (folder / "kept").iterdir()))
+    wait_on_disk(folder, f'"id":"{answer["id"]}"')
     status, output = replay("--all", "--file", folder / "kept", "--topology", folder / "changed.toml")
     assert status == 1 and line in output
     assert server.metric("vllm:generation_tokens_total") == generated
@@ -352,11 +368,11 @@ def test_each_round_of_a_tool_loop_replays_and_calls_no_tool(server, replay, fol
     answer, _ = recorded(server, "/v1/responses", request)
     assert [item["type"] for item in answer["output"]] == ["mcp_list_tools", "mcp_call", "message"]
     # This server refuses `tool_choice: "auto"`, so the second round was sent twice under one id.
+    wait_on_disk(folder, '"text":"Done"')  # until then, the record may be its refusal's
     second = server.record(f"{answer['id']}.2")
     assert (second["outcome"], second["answers"][0]["text"]) == ("completed", "Done")
     assert second["request"]["prompts"][0]["chat"]["messages"][-1]["role"] == "tool"
     journal = (folder / "journal").read_text()
-    wait_until(lambda: any('"text":"Done"' in file.read_text() for file in (folder / "kept").iterdir()))
     for source in ((), ("--file", folder / "kept")):
         status, output = replay(answer["id"], *source)
         assert status == 0 and output.count("bit for bit") == 2
@@ -399,14 +415,19 @@ def test_a_frozen_and_then_killed_recorder_holds_up_no_answer_and_loses_no_recor
     assert server.record(before["id"]) == before
 
 
-def test_a_stream_that_outlived_its_engine_shows_the_failover_and_a_tiers_hits(server, replay):
-    earlier = body(prompt=list(range(200, 265)), max_tokens=1)
+def test_a_stream_that_outlived_its_engine_shows_the_failover_and_a_tiers_hits(server, replay, brake):
+    def written():
+        return server.metric("greenroom:kv_tier_written_bytes_total")
+
+    before, earlier = written(), body(prompt=list(range(200, 265)), max_tokens=1)
     recorded(server, "/v1/completions", earlier)
+    wait_until(lambda: written() > before)
     pids = [row["pid"] for row in server.actors() if row["kind"] == "worker" and not row.get("model")]
-    stream = server.open("/v1/completions", body(stream=True, max_tokens=2500))
-    stream.peek(1)
-    for pid in pids:
-        os.kill(pid, signal.SIGKILL)
+    with brake.on_answers():
+        stream = server.open("/v1/completions", body(stream=True, max_tokens=2 * POSITION))
+        stream.peek(1)
+        for pid in pids:
+            os.kill(pid, signal.SIGKILL)
     record = server.record(id := read_events(stream)[0]["id"])
     attempts = record["answers"][0]["attempts"]
     assert len(attempts) > 1 and attempts[-1]["from_token"] > 0
