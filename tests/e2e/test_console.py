@@ -9,22 +9,16 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from support.brake import BrakedWorker, braked
 from support.chat_models import THINKER, tool
 from support.records import ADMIN, OTHER, OWN, KeyedServer
 from support.server import PATIENCE_S, Server, wait_until
-from support.serving import body, killing, with_worker
+from support.serving import body, killing
+from support.stand_ins import with_actors
 
 STATIC = Path(__file__).parents[2] / "gateway/console/static"
 HOSTILE = "<img src=x onerror=alert(1)><script>alert(2)</script></p>&amp;<a href=javascript:alert(3)>x</a>"
 HURRY = "{ const wait = setTimeout; setTimeout = (then, ms) => wait(then, ms / 5) }"  # it then polls faster
-# Several answers at once then outlast the test's patience, and never come faster than the page reads.
-PACED_WORKER = """
-    class Odd(Worker):
-        def handle(self, message):
-            if isinstance(message, Step) and len(message.spans) > 1:
-                time.sleep(0.04)
-            super().handle(message)
-"""
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +33,7 @@ def browser():
 def serving(folder, tiny):
     sizes = ("--kv-ram-size", "16MB", "--kv-cache-size", "16MB")
     flags = ("--record", *sizes, "--chat-template", THINKER.template)
-    with KeyedServer(folder, tiny, *flags, env=with_worker(folder, PACED_WORKER)) as running:
+    with KeyedServer(folder, tiny, *flags, env=with_actors(folder, worker=BrakedWorker)) as running:
         yield running
         assert "Traceback" not in running.log()
 
@@ -148,13 +142,14 @@ def test_reasoning_tool_calls_stopping_and_refusals(page, server):
     expect(answer.get_by_role("alert")).to_have_text(f"`{HOSTILE}` is not supported.")
     expect(page.locator("#prompt")).to_have_value("Refused")
 
-    answer = send(page, "Endless", max_tokens=3900, ignore_eos=True, n=4)
-    expect(answer.locator("> .text")).not_to_be_empty()
-    expect(page.locator("[data-kind=router]")).to_contain_text("4 open")
-    expect(page.locator("#queue strong")).to_have_text(re.compile(r"^[1-9]\d* running"))
-    expect(page.locator("#throughput strong")).to_have_text(re.compile(r"^[1-9].* tok/s"))
-    page.press("#prompt", "Escape")
-    expect(answer.locator("footer")).to_contain_text("stopped")
+    with braked(server):  # so it outlasts the test's patience, and never floods the page
+        answer = send(page, "Endless", max_tokens=3900, ignore_eos=True, n=4)
+        expect(answer.locator("> .text")).not_to_be_empty()
+        expect(page.locator("[data-kind=router]")).to_contain_text("4 open")
+        expect(page.locator("#queue strong")).to_have_text(re.compile(r"^[1-9]\d* running"))
+        expect(page.locator("#throughput strong")).to_have_text(re.compile(r"^[1-9].* tok/s"))
+        page.press("#prompt", "Escape")
+        expect(answer.locator("footer")).to_contain_text("stopped")
     assert server.find_record("Endless")["outcome"] == "aborted"
 
 
