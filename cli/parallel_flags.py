@@ -17,8 +17,7 @@ from greenroom.spec.sizes import round_up
 from greenroom.spec.topology import ActorSpec, HostSpec, Topology, automatic_name
 
 _EXPERT_KEYS = ("expert_parallel_size", "max_expert_parallel_size")
-PARALLEL_FLAGS = (*LAYOUT_KEYS, *_EXPERT_KEYS)
-
+PARALLEL_FLAGS = (*LAYOUT_KEYS, *_EXPERT_KEYS, "expert_overlap_rows")
 
 _MEANINGS = {
     "tensor_parallel_size": "ranks that divide each layer's heads and MLP",
@@ -26,13 +25,15 @@ _MEANINGS = {
     "decode_context_parallel_size": "tensor-parallel ranks that divide their KV by position",
     "expert_parallel_size": "workers that hold the experts, apart from attention",
     "max_expert_parallel_size": "as many as /scale_elastic_ep may ask for",
+    "expert_overlap_rows": "the fewest rows of a step that overlaps attention with expert workers; 0 is never",
 }
 
 
 def add_parallel_arguments(parser: argparse.ArgumentParser, keys: tuple[str, ...] = PARALLEL_FLAGS) -> None:
     add = parser.add_argument_group("parallelism").add_argument
     for key in keys:
-        add(flag_name(key), type=integer(1, MOST_RANKS), metavar="N", help=_MEANINGS[key])
+        limits = (0, 2**20) if key == "expert_overlap_rows" else (1, MOST_RANKS)
+        add(flag_name(key), type=integer(*limits), metavar="N", help=_MEANINGS[key])
 
 
 def flagged_layout(flags: argparse.Namespace) -> Layout:
@@ -80,6 +81,11 @@ def check_parallel_flags(flags: argparse.Namespace, topology: Topology, model: s
         raise SetupError(
             f"{flag_name(given)} does nothing, since every engine has sizes of its own.", "Leave it out."
         )
+    can_overlap = (size or topology.serving(model, "experts")) and Layout() in layouts.values()
+    if flags.expert_overlap_rows is not None and not can_overlap:
+        raise SetupError(
+            "--expert-overlap-rows needs expert workers, and an engine of one rank.", "Leave it out."
+        )
     if (count := max((layout.num_ranks for layout in layouts.values()), default=1)) > MOST_RANKS:
         raise SetupError(f"The sizes give an engine {count} ranks.", f"Give it at most {MOST_RANKS}.")
     if len({(each.tensor, each.context) for each in layouts.values()}) > 1 and not topology.mixed_numerics:
@@ -123,6 +129,6 @@ def fit_to_layouts(
             "Only blocks without those can pass between layouts. Give the engines the same sizes.",
         )
     pages = math.lcm(*(layout.context for layout in layouts.values()))
-    return replace(
-        served, batch=replace(served.batch, block_size=round_up(served.batch.block_size, pages * PAGE_TOKENS))
-    )
+    batch = replace(served.batch, block_size=round_up(served.batch.block_size, pages * PAGE_TOKENS))
+    worker = replace(served.worker, expert_overlap_rows=flags.expert_overlap_rows)
+    return replace(served, batch=batch, worker=worker)

@@ -78,6 +78,7 @@ class WorkerOptions(msgspec.Struct, frozen=True, kw_only=True):
     sparse_budget: int | None = None  # tokens
     sparse_threshold: float | None = None
     hisparse_bytes: int | None = None  # of the host's memory
+    expert_overlap_rows: int | None = None  # 0 is never
     enable_lora: bool = False
     max_loras: int = 4  # that are loaded at once
     max_lora_rank: int = 16

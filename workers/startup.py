@@ -90,7 +90,8 @@ def start_runner(
 
     share, layout = options.share, options.share.layout
     # With several ranks, the collectives would have to take turns too.
-    lanes = Lanes(backend) if not share.has_experts and layout.num_ranks == 1 else None
+    overlaps = not share.has_experts and layout.num_ranks == 1 and options.expert_overlap_rows != 0
+    lanes = Lanes(backend, options.expert_overlap_rows) if overlaps else None
     weight_bytes = loader.bytes_of(share, build) + (head.weight_bytes if head else 0)
     adapters = (
         Adapters(checkpoint, options, backend, loader.activation_dtype) if options.enable_lora else None

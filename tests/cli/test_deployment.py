@@ -230,6 +230,12 @@ def test_ranks_and_expert_workers_take_the_next_free_cards(deploy, tmp_path):
     assert not deployed.workers["worker"].share.has_experts
 
 
+def test_the_rows_for_overlap_reach_the_attention_worker(deploy, tmp_path):
+    TINY["mixtral"](tmp_path)
+    deployed = deploy("default", "--expert-parallel-size", "1", "--expert-overlap-rows", "64", model=tmp_path)
+    assert deployed.workers["worker"].expert_overlap_rows == 64
+
+
 @pytest.mark.parametrize(
     ("hosts", "flags", "cards"),
     [('[hosts]\na.device = "cuda:0"\nb.device = "cuda:1"\n', (), "0213"), ("", ("--device", "cuda"), "0123")],
@@ -269,6 +275,8 @@ def test_context_parallelism_takes_its_tensor_ranks_and_longer_blocks(deploy):
         ("default", "--pipeline-parallel-size 200 --tensor-parallel-size 2", "400 ranks"),
         ("default", "--expert-parallel-size 2", "has no experts"),
         ("default", "--max-expert-parallel-size 2", "needs an --expert-parallel-size"),
+        ("default", "--expert-overlap-rows 8", "needs expert workers"),
+        ("default", "--expert-overlap-rows 0 --expert-parallel-size 2 --tensor-parallel-size 2", "one rank"),
         ("default", "--pipeline-parallel-size 2 --sparse-attention rocketkv", "--sparse-attention"),
         ("default", "--pipeline-parallel-size 2 --backend transformers", "transformers back end"),
         ("[engines.a]\npipeline_parallel_size = 2\n", "--tensor-parallel-size 2", "does nothing"),

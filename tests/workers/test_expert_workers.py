@@ -38,6 +38,14 @@ def moe(tmp_path_factory):
     return find_checkpoint(str(folder))
 
 
+@pytest.mark.parametrize(("least_rows", "most_errands"), [(0, 1), (33, 2), (34, 1)])
+def test_only_steps_of_enough_rows_overlap(least_rows, most_errands, moe):
+    submits = requests(0, count=3, longest=150, new_tokens=4)
+    engine = ExpertEngine(moe, 1, batch=SMALL_STEPS, expert_overlap_rows=least_rows)
+    assert engine.generate(submits) == Engine(moe.path, ALONE, threads=1).generate(submits)
+    assert engine.most_errands == most_errands
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_resizing_and_crashes_change_no_bit_and_end_in_an_even_placement(seed, moe):
     rng, submits = random.Random(seed), requests(seed, count=4, longest=60, new_tokens=16)

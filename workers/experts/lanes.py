@@ -33,8 +33,9 @@ def halves(spans: list[Span]) -> tuple[list[Span], list[Span]]:
 
 
 class Lanes:
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, least_rows: int | None) -> None:
         self._backend = backend
+        self._least_rows = least_rows or _LEAST_ROWS
         self._lanes: list[PausingExecutor] = []
 
     def compile(self, forward: Forward, capacity: Capacity) -> Executor:
@@ -45,7 +46,7 @@ class Lanes:
 
     def run(self, spans: list[Span]) -> tuple[list[int], dict[int, TokenScores]]:
         first, second = halves(spans)
-        if not (self._lanes and second) or sum(count for _, _, count, _ in spans) < _LEAST_ROWS:
+        if not (self._lanes and second) or sum(count for _, _, count, _ in spans) < self._least_rows:
             return self._first.run(spans)
         one, other = self._lanes
         for _ in zip_longest(one.compute(first), other.compute(second)):
