@@ -25,7 +25,7 @@ _MEANINGS = {
     "decode_context_parallel_size": "tensor-parallel ranks that divide their KV by position",
     "expert_parallel_size": "workers that hold the experts, apart from attention",
     "max_expert_parallel_size": "as many as /scale_elastic_ep may ask for",
-    "expert_overlap_rows": "the fewest rows of a step that overlaps attention with expert workers; 0 is never",
+    "expert_overlap_rows": "the fewest rows at which attention and expert workers overlap; 0 is never",
 }
 
 
@@ -130,5 +130,5 @@ def fit_to_layouts(
         )
     pages = math.lcm(*(layout.context for layout in layouts.values()))
     batch = replace(served.batch, block_size=round_up(served.batch.block_size, pages * PAGE_TOKENS))
-    worker = replace(served.worker, expert_overlap_rows=flags.expert_overlap_rows)
-    return replace(served, batch=batch, worker=worker)
+    options = replace(served.worker, expert_overlap_rows=flags.expert_overlap_rows)
+    return replace(served, batch=batch, worker=options)

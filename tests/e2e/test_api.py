@@ -14,11 +14,10 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from greenroom.gateway.exchange import MAX_BACKLOG
-from support.brake import BrakedWorker, braked
+from support.brake import Brake
 from support.checkpoints import EOS
 from support.gauges import load
 from support.server import PATIENCE_S, Server, wait_until
-from support.stand_ins import with_actors
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the SDK's view of /v1/completions
 
@@ -312,7 +311,7 @@ def test_metrics_count_a_request(server):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_disconnect_aborts_the_work(server, stream):
     aborted = server.metric("vllm:request_success_total", finished_reason="abort")
-    with braked(server), unread(server, "/v1/completions", ENDLESS | {"stream": stream}):
+    with server.brake.slowing(), unread(server, "/v1/completions", ENDLESS | {"stream": stream}):
         wait_until(
             lambda: server.metric("vllm:num_requests_running") and server.metric("vllm:kv_cache_usage_perc")
         )
@@ -328,7 +327,7 @@ def test_a_client_that_stops_reading_is_held_back_and_loses_nothing(server):
     body |= {"temperature": 1, "seed": 5}
     admitted = server.metric("vllm:request_queue_time_seconds_count")
     with contextlib.ExitStack() as stack:
-        with braked(server, 4 * MAX_BACKLOG, 0.005):  # or it could end before a slow gateway held it
+        with server.brake.slowing(4 * MAX_BACKLOG, 0.005):  # or it could end before a slow gateway held it
             streamed = body | {"stream": True, "echo": True}
             connection = stack.enter_context(unread(server, "/v1/chat/completions", streamed))
             wait_until(lambda: server.metric("vllm:request_queue_time_seconds_count") > admitted)
@@ -352,7 +351,9 @@ def custom(tiny, tmp_path_factory):
     template = folder.parent / "template.jinja"
     template.write_text("{{ greeting }}{% for m in messages %}[{{ m.content }}]{% endfor %}")
     flags = ("--chat-template", template, "--max-num-seqs", 1, "--kv-cache-size", "64MB", "--threads", 1)
-    with Server(folder, *flags, env=with_actors(folder.parent, worker=BrakedWorker)) as running:
+    brake = Brake(folder.parent)
+    with Server(folder, *flags, env=brake.env) as running:
+        running.brake = brake
         yield running
 
 
@@ -370,7 +371,7 @@ def test_a_given_chat_template_replaces_the_models(custom, tokenizer):
 
 def test_lower_priority_values_run_first(custom):
     with (
-        braked(custom, 64),  # which the two short answers never reach
+        custom.brake.slowing(64),  # which the two short answers never reach
         ThreadPoolExecutor() as pool,
         unread(custom, "/v1/completions", ENDLESS | {"n": 128}) as blocker,
     ):

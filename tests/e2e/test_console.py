@@ -9,12 +9,11 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from support.brake import BrakedWorker, braked
+from support.brake import Brake
 from support.chat_models import THINKER, tool
 from support.records import ADMIN, OTHER, OWN, KeyedServer
 from support.server import PATIENCE_S, Server, wait_until
 from support.serving import body, killing
-from support.stand_ins import with_actors
 
 STATIC = Path(__file__).parents[2] / "gateway/console/static"
 HOSTILE = "<img src=x onerror=alert(1)><script>alert(2)</script></p>&amp;<a href=javascript:alert(3)>x</a>"
@@ -33,7 +32,9 @@ def browser():
 def serving(folder, tiny):
     sizes = ("--kv-ram-size", "16MB", "--kv-cache-size", "16MB")
     flags = ("--record", *sizes, "--chat-template", THINKER.template)
-    with KeyedServer(folder, tiny, *flags, env=with_actors(folder, worker=BrakedWorker)) as running:
+    brake = Brake(folder)
+    with KeyedServer(folder, tiny, *flags, env=brake.env) as running:
+        running.brake = brake
         yield running
         assert "Traceback" not in running.log()
 
@@ -142,7 +143,7 @@ def test_reasoning_tool_calls_stopping_and_refusals(page, server):
     expect(answer.get_by_role("alert")).to_have_text(f"`{HOSTILE}` is not supported.")
     expect(page.locator("#prompt")).to_have_value("Refused")
 
-    with braked(server):  # so it outlasts the test's patience, and never floods the page
+    with server.brake.slowing():  # so it outlasts the test's patience, and never floods the page
         answer = send(page, "Endless", max_tokens=3900, ignore_eos=True, n=4)
         expect(answer.locator("> .text")).not_to_be_empty()
         expect(page.locator("[data-kind=router]")).to_contain_text("4 open")

@@ -14,7 +14,7 @@ import zmq
 
 from greenroom.transport.curve import Curve, read_link_key, write_link_key
 from greenroom.transport.messages import PROTOCOL_VERSION
-from support.handbrake import Handbrake
+from support.brake import Brake
 from support.proxy import Proxy, split
 from support.server import Node, Server, free_addresses, wait_until
 from support.serving import answer, body, read_events
@@ -29,7 +29,7 @@ class Cluster:
 
     def __init__(self, folder, model, stack, hang_timeout_s=60):
         self.folder, self.model, self.key = folder, model, folder / "link.key"
-        self.brake, self._hang_timeout_s = Handbrake(folder), hang_timeout_s
+        self.brake, self._hang_timeout_s = Brake(folder), hang_timeout_s
         write_link_key(self.key)
         self.front_address, one_address, hidden, *self.spare = free_addresses(12)
         self.proxy = Proxy(one_address, hidden)

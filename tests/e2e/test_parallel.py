@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 from greenroom.transport.curve import write_link_key
+from support.brake import Brake
 from support.checkpoints import VOCAB_SIZE
-from support.handbrake import Handbrake
 from support.server import Node, Server, free_addresses, wait_until
 from support.serving import answer, body, frozen, killing, read_events, supervised
 from support.tiny_families import TINY
@@ -29,7 +29,7 @@ SCHEMA = {
 
 @pytest.fixture(scope="module")
 def brake(tmp_path_factory):
-    return Handbrake(tmp_path_factory.mktemp("brake"))
+    return Brake(tmp_path_factory.mktemp("brake"))
 
 
 def streamed(server, brake, meanwhile=lambda: None):

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from support.handbrake import Handbrake
+from support.brake import Brake
 from support.ray_cluster import RayCluster
 from support.server import Server, wait_until
 from support.serving import answer, body, read_events
@@ -26,7 +26,7 @@ scale_down_after_s = 0.3
 
 @pytest.fixture(scope="module")
 def brake(tmp_path_factory):
-    return Handbrake(tmp_path_factory.mktemp("brake"))
+    return Brake(tmp_path_factory.mktemp("brake"))
 
 
 @pytest.fixture(scope="module")

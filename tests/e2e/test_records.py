@@ -12,9 +12,9 @@ from tokenizers import Tokenizer
 from greenroom.cli.main import main
 from support import mcp_server
 from support.adapters import write_adapter
+from support.brake import POSITION, Brake
 from support.chat_models import tool
 from support.encoders import write_encoder
-from support.handbrake import POSITION, Handbrake
 from support.records import ADMIN, OTHER, OWN, KeyedServer
 from support.rollouts import save, trained
 from support.scripted_upstream import ScriptedUpstream, chunk
@@ -88,7 +88,7 @@ def folder(tmp_path_factory, upstream):
 
 @pytest.fixture(scope="module")
 def brake(tmp_path_factory):
-    return Handbrake(tmp_path_factory.mktemp("brake"))
+    return Brake(tmp_path_factory.mktemp("brake"))
 
 
 @pytest.fixture(scope="module")

@@ -41,15 +41,16 @@ def test_a_head_stays_and_weights_that_do_not_load_cost_nothing_even_with_no_res
     flags = ("--draft-model", head, *supervised(tmp_path, "default", max_restarts=0))
     with steerable(tmp_path, step.old, *SIZES, *flags) as server:
         before = bits(complete(server))
-        server.brake.broken.write_text(str(step.old))
-        assert update(server, step.new)[0] == 500
-        assert order(server, "/sleep")[0] == update(server, step.new, weight_version="bad")[0] == 200
-        status, reply = order(server, "/wake_up")
-        assert status == 500 and "awake on 'default'. These weights do not load" in reply["error"]["message"]
-        reply = complete(server)
-        assert (bits(reply), reply["weight_version"]) == (before, "default")
+        with server.brake.loading_only(step.old):
+            assert update(server, step.new)[0] == 500
+            assert order(server, "/sleep")[0] == update(server, step.new, weight_version="bad")[0] == 200
+            status, reply = order(server, "/wake_up")
+            assert (
+                status == 500 and "awake on 'default'. These weights do not load" in reply["error"]["message"]
+            )
+            reply = complete(server)
+            assert (bits(reply), reply["weight_version"]) == (before, "default")
 
-        server.brake.broken.unlink()
         assert update(server, step.new)[0] == 200
         assert bits(complete(server)) == step.answer != before
         assert server.log().count("Drafting head:") == 4 and "Traceback" not in server.log()

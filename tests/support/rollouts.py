@@ -6,7 +6,7 @@ import shutil
 
 from safetensors.torch import load_file, save_file
 
-from support.handbrake import POSITION, Handbrake
+from support.brake import POSITION, Brake
 from support.server import Server
 
 ADMIN_KEY = "admin-key-for-tests-0123456789"
@@ -68,7 +68,7 @@ def cached(reply):
 
 def steerable(folder, model, *flags):
     """A server with an admin key, and a `brake` in this folder."""
-    brake = Handbrake(folder)
+    brake = Brake(folder)
     server = Server(model, *flags, "--admin-key", ADMIN_KEY, env=brake.env)
     server.brake = brake
     return server
