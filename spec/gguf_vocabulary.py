@@ -1,10 +1,16 @@
-"""Builds a tokenizer from the token list and the few switches that a GGUF file keeps."""
+"""Writes a tokenizer.json from the token list and the few switches that a GGUF file keeps.
+
+The library writes all but the tokens and merges. Giving it those is slow, and a worker wants only the text.
+"""
 
 import enum
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+import msgspec
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from greenroom.spec.errors import SetupError
 from greenroom.spec.gguf_header import REDOWNLOAD, read_header
@@ -60,16 +66,28 @@ _SPLITTERS = {
 
 def read_gguf_tokenizer(path: Path) -> tuple[Tokenizer, dict[str, str], str | None]:
     """The tokenizer, its named tokens, and the chat template."""
+    text, named, chat_template = read_gguf_tokenizer_json(path)
+    with _explaining_faults(path):
+        return Tokenizer.from_str(text), named, chat_template
+
+
+def read_gguf_tokenizer_json(path: Path) -> tuple[str, dict[str, str], str | None]:
     metadata = read_header(path).metadata
     fields = {key.removeprefix(_PREFIX): value for key, value in metadata.items() if key.startswith(_PREFIX)}
-    try:
+    with _explaining_faults(path):
         tokens = fields["tokens"]
         named = {
             name: tokens[fields[key]]
             for name, key in _NAMED_IDS.items()
             if 0 <= fields.get(key, -1) < len(tokens)
         }
-        return _build(fields, named, path), named, metadata.get("tokenizer.chat_template")
+        return _write_json(fields, named, path), named, metadata.get("tokenizer.chat_template")
+
+
+@contextmanager
+def _explaining_faults(path: Path) -> Iterator[None]:
+    try:
+        yield
     except SetupError:
         raise
     except KeyError as error:
@@ -80,7 +98,7 @@ def read_gguf_tokenizer(path: Path) -> tuple[Tokenizer, dict[str, str], str | No
         raise SetupError(f"{path} has no usable tokenizer: {error}.", REDOWNLOAD) from None
 
 
-def _build(fields: dict[str, Any], named: dict[str, str], path: Path) -> Tokenizer:
+def _write_json(fields: dict[str, Any], named: dict[str, str], path: Path) -> str:
     tokens = fields["tokens"]
     kinds = fields.get("token_type") or [_Kind.NORMAL] * len(tokens)
     ids: dict[str, int] = {}
@@ -90,30 +108,34 @@ def _build(fields: dict[str, Any], named: dict[str, str], path: Path) -> Tokeniz
 
     if fields["model"] == "gpt2":
         splitter = _find_splitter(fields.get("pre", "default"), path)
-        tokenizer, adds_bos = _byte_level(ids, fields["merges"], splitter), splitter.adds_bos
+        tokenizer, adds_bos = _byte_level(splitter), splitter.adds_bos
+        merges = fields["merges"]
     elif fields["model"] == "llama":
         tokenizer, adds_bos = _sentencepiece(ids, kinds, fields), True
+        merges = _merges_by_score(ids, kinds, fields["scores"])
     else:
         raise SetupError(
             f"{path} has a tokenizer of the kind {fields['model']!r}, which Greenroom does not support.",
             "Use a file with a 'gpt2' or 'llama' tokenizer, or the model's safetensors form.",
         )
 
-    literal = {_Kind.UNKNOWN, _Kind.CONTROL, _Kind.USER_DEFINED}
-    tokenizer.add_tokens(
-        [
-            AddedToken(token, special=kinds[index] != _Kind.USER_DEFINED, normalized=False)
-            for token, index in ids.items()
-            if kinds[index] in literal
-        ]
-    )
     before = ["bos_token"] if fields.get("add_bos_token", adds_bos) and "bos_token" in named else []
     after = ["eos_token"] if fields.get("add_eos_token") and "eos_token" in named else []
     tokenizer.post_processor = processors.TemplateProcessing(
         single=[*before, "$A", *after],
         special_tokens=[(name, fields[_NAMED_IDS[name]]) for name in before + after],
     )
-    return tokenizer
+
+    described = msgspec.json.decode(tokenizer.to_str())
+    described["model"] |= {"vocab": ids, "merges": merges}
+    literal = {_Kind.UNKNOWN, _Kind.CONTROL, _Kind.USER_DEFINED}
+    as_spelt = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    described["added_tokens"] = [
+        {"id": index, "content": token, "special": kinds[index] != _Kind.USER_DEFINED} | as_spelt
+        for token, index in ids.items()
+        if kinds[index] in literal
+    ]
+    return msgspec.json.encode(described).decode()
 
 
 def _find_splitter(name: str, path: Path) -> _Splitter:
@@ -125,9 +147,8 @@ def _find_splitter(name: str, path: Path) -> _Splitter:
     return _SPLITTERS[name]
 
 
-def _byte_level(ids: dict[str, int], merges: list[str], splitter: _Splitter) -> Tokenizer:
-    pairs = [merge.partition(" ")[::2] for merge in merges]
-    tokenizer = Tokenizer(models.BPE(ids, pairs, ignore_merges=splitter.whole_words))
+def _byte_level(splitter: _Splitter) -> Tokenizer:
+    tokenizer = Tokenizer(models.BPE(ignore_merges=splitter.whole_words))
     if splitter.composes:
         tokenizer.normalizer = normalizers.NFC()
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
@@ -140,9 +161,8 @@ def _byte_level(ids: dict[str, int], merges: list[str], splitter: _Splitter) -> 
     return tokenizer
 
 
-def _sentencepiece(ids: dict[str, int], kinds: list[int], fields: dict[str, Any]) -> Tokenizer:
+def _merges_by_score(ids: dict[str, int], kinds: list[int], scores: list[float]) -> list[tuple[str, str]]:
     """SentencePiece joins the neighbours that make the best-scored token: BPE, with merges in that order."""
-    scores = fields["scores"]
     pieces = {token: scores[index] for token, index in ids.items() if kinds[index] == _Kind.NORMAL}
     # Runs of spaces share one score, and a tie goes to the leftmost pair, whose left half is the longest.
     ranked = sorted(
@@ -151,9 +171,12 @@ def _sentencepiece(ids: dict[str, int], kinds: list[int], fields: dict[str, Any]
         for cut in range(1, len(token))
         if token[:cut] in pieces and token[cut:] in pieces
     )
+    return [(left, right) for _, _, left, right in ranked]
+
+
+def _sentencepiece(ids: dict[str, int], kinds: list[int], fields: dict[str, Any]) -> Tokenizer:
     unknown = next((token for token, index in ids.items() if kinds[index] == _Kind.UNKNOWN), None)
-    merges = [(left, right) for _, _, left, right in ranked]
-    tokenizer = Tokenizer(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
+    tokenizer = Tokenizer(models.BPE(unk_token=unknown, fuse_unk=True, byte_fallback=True))
     encoding: list[normalizers.Normalizer] = [normalizers.Replace(" ", _SPACE)]
     decoding = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     if fields.get("add_space_prefix", True):

@@ -13,7 +13,7 @@ from tokenizers import AddedToken, Tokenizer, normalizers
 from greenroom.spec.checkpoint import Checkpoint
 from greenroom.spec.encoder_config import lowers_case
 from greenroom.spec.errors import SetupError
-from greenroom.spec.gguf_vocabulary import read_gguf_tokenizer
+from greenroom.spec.gguf_vocabulary import read_gguf_tokenizer, read_gguf_tokenizer_json
 from greenroom.spec.text_files import read_json_object, read_text
 
 _SPECIAL_NAMES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
@@ -154,11 +154,13 @@ def load_vocabulary(path: Path) -> Vocabulary:
 def read_tokenizer_json(checkpoint: Checkpoint) -> tuple[str, set[int]]:
     """Its vocabulary's `to_json` and `eos_ids`. Loading that is slow, and the files usually say as much."""
     path = Path(checkpoint.path)
-    if path.is_dir() and not lowers_case(path):
+    eos_ids = {token for token in checkpoint.eos_token_ids if token < checkpoint.config.vocab_size}
+    if path.is_file():  # which has one end token for both the model and the tokenizer
+        return read_gguf_tokenizer_json(path)[0], eos_ids
+    if not lowers_case(path):
         with contextlib.suppress(SetupError, msgspec.DecodeError):  # loading explains these
             fields = msgspec.json.decode(read_text(path / "tokenizer.json"), type=dict[str, msgspec.Raw])
             added = msgspec.json.decode(fields.get("added_tokens", b"[]"), type=list[_ListedToken])
-            eos_ids = {token for token in checkpoint.eos_token_ids if token < checkpoint.config.vocab_size}
             own_eos = _named_tokens(path, _read_config(path)).get("eos_token")
             if any(token.content == own_eos and token.id in eos_ids for token in added):
                 return msgspec.json.encode(fields | {"padding": None, "truncation": None}).decode(), eos_ids

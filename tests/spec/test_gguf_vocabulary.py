@@ -6,12 +6,14 @@ from pathlib import Path
 
 import pytest
 from gguf import TokenType
+from tokenizers import Tokenizer
 
 from greenroom.spec.errors import SetupError
+from greenroom.spec.gguf_checkpoint import read_gguf_checkpoint
 from greenroom.spec.gguf_vocabulary import read_gguf_tokenizer
-from greenroom.spec.vocabulary import load_vocabulary
+from greenroom.spec.vocabulary import load_vocabulary, read_tokenizer_json
 from support.checkpoints import CHAT_TEMPLATE, EOS, VOCAB_SIZE
-from support.gguf_files import tokenizer_metadata, write_file
+from support.gguf_files import Type, convert, tokenizer_metadata, write_file
 
 LICENSE = (Path(__file__).parents[2] / "LICENSE").read_text()
 FRAGMENTS = [*" \n\t.,/'$²½٣éß日本😀\u0301\u00a0", "  ", "\r\n", "the", "License", "I'LL", "'s", "2024", "7"]
@@ -73,6 +75,14 @@ def test_kinds_of_token_and_the_template(tiny, tmp_path):
     assert vocabulary.special_ids == {0, 1, 2}
     assert vocabulary.named_tokens == {"bos_token": "<|im_start|>", "eos_token": "<|im_end|>"}
     assert vocabulary.chat_template == CHAT_TEMPLATE
+
+
+def test_the_workers_text_is_the_tokenizer_that_the_front_loads(tiny, tmp_path):
+    path = convert(tiny, tmp_path / "model.gguf", Type.Q8_0)
+    checkpoint, vocabulary = read_gguf_checkpoint(path), load_vocabulary(path)
+    text, eos_ids = read_tokenizer_json(checkpoint)
+    assert Tokenizer.from_str(text).to_str() == vocabulary.to_json()
+    assert eos_ids == vocabulary.eos_ids(checkpoint) and EOS in eos_ids
 
 
 @pytest.mark.parametrize("space_prefix", [True, False])
