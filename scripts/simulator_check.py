@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Checks the simulator against a real server with two engines of one core each. It takes under 4 minutes.
+"""Checks the simulator against a real server with two engines of one core each. It takes about 4 minutes.
 
     .venv/bin/python scripts/simulator_check.py TRACE.jsonl
 
@@ -13,11 +13,13 @@ import json
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import NamedTuple
 
 from launch import GREENROOM, SMOL, Json, Server, ServerError
 
+from greenroom.actors.router.slack import WINDOW_S
 from greenroom.actors.topologies import find_topology
 from greenroom.cli.hub import find_checkpoint
 from greenroom.spec.errors import SetupError
@@ -119,6 +121,8 @@ def check(args: argparse.Namespace, folder: Path) -> float:
             write_stretch(lines[:count], trace)
             del lines[:count]
             shape = ("--length-scale", LENGTH_SCALE, "--speed", stretch.speed, "--json", result)
+            # A simulation starts with no history, and the router weighs handoffs by recent latencies.
+            time.sleep(WINDOW_S * min(1.0, args.share))
             before = server.metrics()["greenroom:model_seconds_total"]
             greenroom(*bench, "--workload", "mooncake", "--file", trace, "--seed", seed, *shape)
             real = figures(json.loads(result.read_text()))

@@ -49,7 +49,7 @@ def brief(tiny, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def cramped(tiny):
-    """Its context has room for tools, and its cache and steps are small enough to preempt and chunk."""
+    """Its context has room for tools, but its cache holds little more, and its steps chunk prompts."""
     sizes = ("--max-model-len", 1024, "--kv-cache-size", "300KB", "--max-num-batched-tokens", 96)
     with Server(tiny, "--threads", 1, *sizes, "--max-num-seqs", 8, "--reasoning-parser", "qwen3") as server:
         yield server
