@@ -109,7 +109,7 @@ def _write_json(fields: dict[str, Any], named: dict[str, str], path: Path) -> st
     if fields["model"] == "gpt2":
         splitter = _find_splitter(fields.get("pre", "default"), path)
         tokenizer, adds_bos = _byte_level(splitter), splitter.adds_bos
-        merges = fields["merges"]
+        merges = [merge.partition(" ")[::2] for merge in fields["merges"]]
     elif fields["model"] == "llama":
         tokenizer, adds_bos = _sentencepiece(ids, kinds, fields), True
         merges = _merges_by_score(ids, kinds, fields["scores"])

@@ -18,6 +18,7 @@ from support.brake import Brake
 from support.proxy import Proxy, split
 from support.server import Node, Server, free_addresses, wait_until
 from support.serving import answer, body, read_events
+from support.stalls import forgiving_stalls
 
 FLAGS = ("--served-model-name", "tiny", "--threads", 1, "--kv-cache-size", "16MB")
 LONG = {"max_tokens": 200}
@@ -30,15 +31,16 @@ class Cluster:
     def __init__(self, folder, model, stack, hang_timeout_s=60):
         self.folder, self.model, self.key = folder, model, folder / "link.key"
         self.brake, self._hang_timeout_s = Brake(folder), hang_timeout_s
+        self._env = env = forgiving_stalls(folder) | self.brake.env
         write_link_key(self.key)
         self.front_address, one_address, hidden, *self.spare = free_addresses(12)
         self.proxy = Proxy(one_address, hidden)
         stack.callback(self.proxy.close)
         path = self.topology("one", one_address, "a")
-        one = Node(path, "one", self.key, model, *FLAGS, "--listen", hidden, env=self.brake.env)
+        one = Node(path, "one", self.key, model, *FLAGS, "--listen", hidden, env=env)
         self.one = stack.enter_context(one)
         self.one.wait_log("Node one runs its hosts")  # with no gateway yet
-        self.start_front = lambda: stack.enter_context(Node(path, "front", self.key, model, *FLAGS))
+        self.start_front = lambda: stack.enter_context(Node(path, "front", self.key, model, *FLAGS, env=env))
         self.front = self.start_front()
         self.front.wait_healthy()
 
@@ -66,7 +68,7 @@ class Cluster:
 
     def joining(self, node, engine, key=None, model=None, **names):
         path = self.topology(node, self.spare.pop(), engine, **names)
-        return Node(path, node, key or self.key, model or self.model, *FLAGS, env=self.brake.env)
+        return Node(path, node, key or self.key, model or self.model, *FLAGS, env=self._env)
 
     def engines(self, field="state"):
         return {row["name"]: row[field] for row in self.front.get("/admin/engines")[1]["engines"]}

@@ -14,6 +14,7 @@ from support.brake import Brake
 from support.checkpoints import VOCAB_SIZE
 from support.server import Node, Server, free_addresses, wait_until
 from support.serving import answer, body, frozen, killing, read_events, supervised
+from support.stalls import forgiving_stalls
 from support.tiny_families import TINY
 
 ADMIN_KEY = "an-admin-key-for-a-test"
@@ -59,9 +60,10 @@ def logprobs(choices):
     return [score for choice in choices for score in choice["logprobs"]["token_logprobs"]]
 
 
-def test_a_pipeline_keeps_every_bit_when_a_rank_dies_or_freezes(tiny, plain, brake, tmp_path):
+def test_a_pipeline_keeps_every_bit_when_a_rank_dies_or_freezes(tiny, plain, tmp_path):
+    brake = Brake(tmp_path)
     flags = (*supervised(tmp_path, "default", hang_timeout_s=3), "--pipeline-parallel-size", 2)
-    with Server(tiny, *flags, *SMALL, env=brake.env) as server:
+    with Server(tiny, *flags, *SMALL, env=forgiving_stalls(tmp_path) | brake.env) as server:
         assert answer(server, **LONG) == plain["long"]
         assert answer(server, **SCHEMA) == plain["grammar"]
         for row in server.actors():

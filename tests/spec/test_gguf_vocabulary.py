@@ -1,6 +1,7 @@
 """Tokenizers rebuilt from GGUF metadata, against the ones that they came from."""
 
 import io
+import json
 import random
 from pathlib import Path
 
@@ -75,6 +76,15 @@ def test_kinds_of_token_and_the_template(tiny, tmp_path):
     assert vocabulary.special_ids == {0, 1, 2}
     assert vocabulary.named_tokens == {"bos_token": "<|im_start|>", "eos_token": "<|im_end|>"}
     assert vocabulary.chat_template == CHAT_TEMPLATE
+
+
+def test_a_merge_that_looks_like_a_files_heading_is_kept(tiny, tmp_path):
+    metadata = tokenizer_metadata(tiny)
+    metadata["tokenizer.ggml.tokens"] += ["#version", "#versions"]
+    metadata["tokenizer.ggml.token_type"] += [TokenType.NORMAL] * 2
+    metadata["tokenizer.ggml.merges"] += ["#version s"]
+    merges = json.loads(load_vocabulary(write(tmp_path, metadata)).to_json())["model"]["merges"]
+    assert merges[-1] == ["#version", "s"]
 
 
 def test_the_workers_text_is_the_tokenizer_that_the_front_loads(tiny, tmp_path):

@@ -13,7 +13,7 @@ _GRACE_S = 120
 
 
 def forgiving_stalls(folder):
-    """The environment for such a server. It adds to what `with_worker` has put in the folder."""
+    """The environment for such a server. It adds to what `with_worker` or a `Brake` has put in the folder."""
     with (folder / "sitecustomize.py").open("a") as file:
         file.write(f"import runpy\nrunpy.run_path({__file__!r})['install']({str(folder)!r})\n")
     return {"PYTHONPATH": str(folder)}
