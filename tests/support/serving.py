@@ -11,6 +11,7 @@ import psutil
 
 from greenroom.actors.topologies import SHIPPED
 from support.server import wait_until
+from support.stand_ins import with_actors_named
 
 KINDS = ("gateway", "tokenizer", "router", "scheduler", "worker", "drafter")
 POISON = 13
@@ -94,10 +95,7 @@ def with_worker(folder, source):
     """The environment in which hosts run `source`'s subclass of the real worker."""
     imports = "import threading, time\nfrom greenroom.workers.actor import Step, Worker\n"
     (folder / "odd_worker.py").write_text(imports + textwrap.dedent(source))
-    (folder / "sitecustomize.py").write_text(
-        "from greenroom.actors.registry import ACTOR_CLASSES\nACTOR_CLASSES['worker'] = 'odd_worker:Odd'\n"
-    )
-    return {"PYTHONPATH": str(folder)}
+    return with_actors_named(folder, worker="odd_worker:Odd")
 
 
 def with_dying_worker(folder, orders):

@@ -8,15 +8,15 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
+from support.stand_ins import at_start
+
 _HOLD = "hold-starts"
 _GRACE_S = 120
 
 
 def forgiving_stalls(folder):
     """The environment for such a server. It adds to what `with_worker` or a `Brake` has put in the folder."""
-    with (folder / "sitecustomize.py").open("a") as file:
-        file.write(f"import runpy\nrunpy.run_path({__file__!r})['install']({str(folder)!r})\n")
-    return {"PYTHONPATH": str(folder)}
+    return at_start(folder, f"import support.stalls\nsupport.stalls.install({str(folder)!r})\n")
 
 
 @contextmanager
